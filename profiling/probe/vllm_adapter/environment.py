@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib.metadata
 import os
 import subprocess
 import tempfile
@@ -15,8 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from profiling.probe.errors import ProbeError
+from profiling.probe.versions import Versions
 
-SUPPORTED_VERSION = "0.26.0"
+VERSIONS = Versions("vLLM", "vllm", measured=("0.26.0",))
+SUPPORTED_VERSION = VERSIONS.measured[0]
 
 # What vLLM's compiled extensions import from the driver.
 _DRIVER_FUNCTIONS = """
@@ -28,14 +29,8 @@ _DRIVER_FUNCTIONS = """
 _NO_DEVICE = 100
 
 
-def engine_version() -> str:
-    try:
-        version = importlib.metadata.version("vllm").split("+")[0]
-    except importlib.metadata.PackageNotFoundError:
-        raise ProbeError(f"vLLM is not installed: pip install vllm=={SUPPORTED_VERSION}") from None
-    if version != SUPPORTED_VERSION:
-        raise ProbeError(f"vLLM {version} is installed; the probe supports {SUPPORTED_VERSION}")
-    return version
+def engine_version(measuring: bool = False) -> str:
+    return VERSIONS.installed(measuring)
 
 
 def _load_driver() -> None:
