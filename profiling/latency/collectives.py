@@ -1,22 +1,25 @@
-"""Collectives that no host has measured, from NVIDIA's all-reduce figures. See data/NOTICE."""
+"""What it takes to measure a collective, and NVIDIA's figures until then. See data/NOTICE."""
 
 import csv
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.fits import Point
-from profiling.latency.formats import SignatureFields
+from profiling.latency.formats import Operation, SignatureFields
 from profiling.latency.models import Gpu
 
 FIGURES = Path(__file__).parent / "data" / "all-reduce.csv"
 CREDIT = "NVIDIA's aiconfigurator-core 0.12.0"
 WORLD_SIZES = (2, 4, 8)
 STAND_INS = {True: "A100-SXM-80GB", False: "L40S"}  # By whether the GPU has NVLink.
+MEASURING_ENGINES = ("vllm",)  # Those whose communicator the probe can set up.
 
 
 @cache
@@ -61,6 +64,20 @@ class Figures:
 
 def is_collective(signature: SignatureFields) -> bool:
     return signature.op in ("all_reduce", "all_gather", "reduce_scatter")
+
+
+def gpus_needed(task: Mapping[str, Any]) -> int:
+    """How many GPUs of one host a plan's task takes."""
+    recipe = task["recipe"]
+    exchanges = isinstance(recipe, dict) and recipe.get("kind") == "collective"
+    return int(task["signature"]["dims"]["world_size"]) if exchanges else 1
+
+
+def can_measure(operation: Operation, engine: str, gpus: int) -> bool:
+    """Whether a host with this many like GPUs can."""
+    if not operation.is_collective:
+        return True
+    return engine in MEASURING_ENGINES and operation.signature.dims["world_size"] <= gpus
 
 
 def check_world_size(size: int) -> None:

@@ -7,6 +7,7 @@ from math import ceil
 from typing import Any
 
 from profiling.latency import formats
+from profiling.latency.collectives import gpus_needed
 from profiling.latency.errors import CannotAnswer, TraceNeeded
 from profiling.latency.models import Gpu, ServedModel, Sweep
 from profiling.latency.snapshot import covers, reach
@@ -33,6 +34,10 @@ class Slot:
         is_posing = self.device_name == "CPU" and gpu.compute_capability > 0
         version = self.host.engines.get(job.config["engine"])
         return is_that_gpu and not is_posing and version == job.engine_version
+
+    def has_gpus_for(self, task: Task) -> bool:
+        alike = sum(gpu["name"] == self.device_name for gpu in self.host.gpus)
+        return gpus_needed(task.spec) <= alike
 
 
 def slots() -> list[Slot]:
@@ -101,14 +106,14 @@ def _measure(job: Job, queued: list[Task], every: list[Slot]) -> Iterator[tuple[
     model = ServedModel.named(job.config["model"])
     elsewhere = running_signatures(job)
     ready = _still_lacking(job, [task for task in queued if task.signature not in elsewhere])
-    size = min(ceil(sum(not _is_on_host(task) for task in ready) / len(suitable)), LARGEST_SHARE)
+    size = min(ceil(sum(not _takes_host(task) for task in ready) / len(suitable)), LARGEST_SHARE)
     for slot in suitable:
         if slot.busy:
             continue
         able = [task for task in ready if task.backend in ("", *slot.host.backends)]
+        able = [task for task in able if slot.has_gpus_for(task)]
         neighbours = [each for each in every if each.host == slot.host]
-        # Host costs come from one running engine, on a machine that does nothing else.
-        timed_on_host = [task for task in able if _is_on_host(task)]
+        timed_on_host = [task for task in able if _takes_host(task)]
         share = [task for task in able if task not in timed_on_host][:size]
         whole = bool(timed_on_host) and not any(each.busy for each in neighbours)
         if whole:
@@ -120,8 +125,9 @@ def _measure(job: Job, queued: list[Task], every: list[Slot]) -> Iterator[tuple[
             yield _order(job, slot, share, whole_host=whole, plan=_plan(job, gpu, model, share))
 
 
-def _is_on_host(task: Task) -> bool:
-    return bool(task.spec["signature"]["axis"] == "host")
+def _takes_host(task: Task) -> bool:
+    """Host costs need a machine that does nothing else, and collectives several of its GPUs."""
+    return task.spec["signature"]["axis"] == "host" or gpus_needed(task.spec) > 1
 
 
 def running_signatures(job: Job) -> set[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from django.db.models import Max
 from django.utils import timezone
 
-from profiling.latency import support
+from profiling.latency import collectives, support
 from profiling.latency.configuration import DEFAULT_LIMITS, Configuration
 from profiling.latency.errors import CannotAnswer, TraceNeeded
 from profiling.latency.formats import Operation
@@ -16,7 +16,7 @@ from profiling.latency.models import Gpu, ServedModel, Sweep
 from profiling.latency.planner import make_plan
 from profiling.latency.tracing import find_trace
 from profiling.runner.messages import TraceOrder
-from profiling.runner.models import Assignment, Job, Task, locked
+from profiling.runner.models import Assignment, Host, Job, Task, locked
 
 MOST_ATTEMPTS = 3
 
@@ -60,11 +60,20 @@ def plan(job: Job) -> None:
         return
     operations = trace.operations_with(configuration.settings)
     support.check(configuration, gpu, trace, operations)
+    gpus = _most_gpus(gpu, trace.engine, trace.engine_version)
+
+    def wanted(operation: Operation) -> bool:
+        return _is_wanted(job, operation) and collectives.can_measure(operation, trace.engine, gpus)
+
+    size = configuration.tensor_parallel_size
+    too_few = f"Collectives are left out: no host online can measure them on {size} {gpu}."
     if not any(_is_wanted(job, operation) for operation in operations):
         raise CannotAnswer("`only` and `skip` leave none of its operations.")
-    made = make_plan(
-        [configuration], job.limits, fresh=job.fresh, wanted=lambda each: _is_wanted(job, each)
-    )
+    if not any(map(wanted, operations)):
+        raise CannotAnswer(too_few)
+    made = make_plan([configuration], job.limits, fresh=job.fresh, wanted=wanted)
+    if any(_is_wanted(job, operation) for operation in made.accounts[0].left_out):
+        job.write(too_few)
     finished = set(job.tasks.values_list("signature", flat=True))
     added = Task.objects.bulk_create(
         Task(
@@ -88,7 +97,14 @@ def _is_wanted(job: Job, operation: Operation) -> bool:
         names = operation.signature.op, operation.signature.id
         return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
-    return not operation.is_collective and matches(job.only or ["*"]) and not matches(job.skip)
+    return matches(job.only or ["*"]) and not matches(job.skip)
+
+
+def _most_gpus(gpu: Gpu, engine: str, version: str) -> int:
+    """The most of this GPU that one host online has."""
+    hosts = [host for host in Host.objects.online() if host.engines.get(engine) == version]
+    counts = (sum(each["name"] in gpu.device_names for each in host.gpus) for host in hosts)
+    return max(counts, default=0)
 
 
 def settle(job: Job) -> None:

@@ -5,6 +5,7 @@ from statistics import fmean
 
 from django.utils import timezone
 
+from profiling.latency.collectives import gpus_needed
 from profiling.latency.models import Gpu, Stamp
 from profiling.runner import dispatch
 from profiling.runner.coordinator import BROKER_FAULT
@@ -69,6 +70,8 @@ def waiting_for(job: Job) -> str | None:
     backends = {"", *(backend for slot in suitable for backend in slot.host.backends)}
     if not (able := [task for task in queued if task.backend in backends]):
         return f"A host with {name} that has the backend {queued[0].backend}."
+    if not any(slot.has_gpus_for(task) for slot in suitable for task in able):
+        return f"A host with {gpus_needed(able[0].spec)} {name}, to measure the collectives."
     if {task.signature for task in able} <= dispatch.running_signatures(job):
         return "Another job, which is measuring the same signatures."
     return f"A host with {name} to come free."

@@ -5,12 +5,13 @@ import os
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count
 from pathlib import Path
 from typing import IO
 
 from profiling.latency import tracing
+from profiling.latency.collectives import gpus_needed
 from profiling.runner.host import machine
 from profiling.runner.messages import Device, Ended, Log, Order, Report, Result
 
@@ -21,8 +22,17 @@ LONGEST_LOG_LINE = 2000
 
 class Execution:
     def __init__(
-        self, order: Order, device: Device, timing_lock: Path, report: Callable[[Report], None]
+        self,
+        order: Order,
+        device: Device,
+        timing_lock: Path,
+        report: Callable[[Report], None],
+        neighbours: Sequence[Device] = (),
     ) -> None:
+        """A plan with collectives takes as many of the host's other GPUs as they need."""
+        needed = max(map(gpus_needed, (order.plan or {}).get("tasks", [])), default=1)
+        alike = [each for each in neighbours if each.name == device.name and each is not device]
+        self.devices = [device, *alike][:needed]
         self.order, self.device, self.timing_lock, self.report = order, device, timing_lock, report
         self.process: subprocess.Popen[str] | None = None
         self.stopped = False
@@ -31,7 +41,7 @@ class Execution:
 
     def run(self) -> Ended:
         measures = self.order.trace is None
-        warning = machine.other_use(self.device) if measures else None
+        warning = self.other_use() if measures else None
         if warning:
             self.log(f"Warning: {warning}")
         try:
@@ -43,8 +53,11 @@ class Execution:
             status=status,
             reason=self.last_words,
             trace=output,
-            warning=warning or (machine.other_use(self.device) if measures else None),
+            warning=warning or (self.other_use() if measures else None),
         )
+
+    def other_use(self) -> str | None:
+        return next(filter(None, map(machine.other_use, self.devices)), None)
 
     def stop(self) -> None:
         self.stopped = True
@@ -58,7 +71,8 @@ class Execution:
     def run_probe(self) -> tuple[int, str | None]:
         trace = self.order.trace
         # A trace sees no GPU, so that every machine makes the same one.
-        visible = "" if trace or self.device.index is None else str(self.device.index)
+        indices = [str(each.index) for each in self.devices if each.index is not None]
+        visible = "" if trace else ",".join(indices)
         env = {"DOOLY_GPU_LOCK": str(self.timing_lock), **os.environ}
         env |= {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         env.pop("CELERY_BROKER_URL", None)

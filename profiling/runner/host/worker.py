@@ -96,7 +96,8 @@ class Worker:
             return  # The server takes back an assignment that no heartbeat shows.
         self.seen.add(order.assignment)
         device.assignment = order.assignment
-        execution = Execution(order, device, self.lock_path(device, "timing"), self.outbox.put)
+        lock, every = self.lock_path(device, "timing"), list(self.devices.values())
+        execution = Execution(order, device, lock, self.outbox.put, every)
         thread = threading.Thread(target=self.carry_out, args=(execution,), daemon=True)
         self.executions[device.uuid] = execution, thread
         thread.start()

@@ -11,16 +11,17 @@ from typing import Any
 from django.core.management import CommandError
 
 from dooly_web.command import DatabaseCommand
+from profiling.latency import collectives, model_configs, support, tracing
 from profiling.latency import configuration as known
-from profiling.latency import model_configs, support, tracing
 from profiling.latency.configuration import DEFAULT_LIMITS, Configuration, combinations
 from profiling.latency.coverage import with_default_backend
 from profiling.latency.errors import BadData, CannotAnswer, TraceNeeded
 from profiling.latency.formats import Operation
 from profiling.latency.models import Gpu, ServedModel
-from profiling.latency.planner import Plan, make_plan, on_one_gpu
+from profiling.latency.planner import Plan, make_plan
 from profiling.latency.results import Importer
 from profiling.latency.suites import SUITES
+from profiling.runner.host import machine
 from profiling.runner.probe_process import ProbeStopped, run_plan
 
 
@@ -50,6 +51,12 @@ class Command(DatabaseCommand):
         add("--name", help="the name to store a config.json under")
         add("--suite", choices=SUITES, help="a named set of configurations")
         add("--plan", type=Path, metavar="FILE", help="write the plan for another host, and stop")
+        add(
+            "--gpus",
+            type=count,
+            metavar="N",
+            help="how many the host has, for collectives; default: this one's, or 1 with --plan",
+        )
 
         add = parser.add_argument_group("settings; every combination is profiled").add_argument
         for name, rules in SETTINGS.items():
@@ -69,16 +76,19 @@ class Command(DatabaseCommand):
                 any(fnmatchcase(operation.signature.op, pattern) for pattern in options[name])
                 for name in ("only", "skip")
             )
-            return only and not skip and on_one_gpu(operation)
+            return only and not skip and collectives.can_measure(operation, engine, gpus)
 
         limits = {name: options[f"max_{name}"] for name in DEFAULT_LIMITS}
         try:
             gpu = Gpu.named(options["gpu"])
             configurations = self.runnable(self.asked_for(gpu, options), gpu)
+            engine = configurations[0].engine
+            gpus = options["gpus"] or (1 if options["plan"] else gpus_here(gpu))
             plan = make_plan(configurations, limits, fresh=options["fresh"], wanted=wanted)
-        except (BadData, CannotAnswer) as error:
+        except (BadData, CannotAnswer, machine.DriverError) as error:
             raise CommandError(error) from None
         self.describe(plan)
+        self.explain_collectives(plan, gpus)
         if options["plan"]:
             self.write(plan, options["plan"])
         elif plan.tasks:
@@ -137,6 +147,16 @@ class Command(DatabaseCommand):
             expected = f"about {seconds:.0f} s of GPU time after start-up"
             self.say(f"Signatures to measure: {len(plan.tasks)}, in {expected}.")
 
+    def explain_collectives(self, plan: Plan, gpus: int) -> None:
+        left_out = [each for account in plan.accounts for each in account.left_out]
+        sizes = {each.signature.dims["world_size"] for each in left_out if each.is_collective}
+        for size in sorted(sizes) if plan.engine in collectives.MEASURING_ENGINES else []:
+            if size > gpus:
+                self.say(
+                    f"The collectives over {size} GPUs are left out: this plan is for a host "
+                    f"with {gpus} (see --gpus). Published figures stand in for them."
+                )
+
     def write(self, plan: Plan, path: Path) -> None:
         try:
             path.write_text(json.dumps(plan.as_json()))
@@ -169,6 +189,10 @@ class Command(DatabaseCommand):
     def say(self, message: str) -> None:
         self.stdout.write(message)
         self.stdout.flush()
+
+
+def gpus_here(gpu: Gpu) -> int:
+    return max(sum(device.name in gpu.device_names for device in machine.devices()), 1)
 
 
 def stored_name(model: str, name: str | None) -> str:
