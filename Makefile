@@ -10,14 +10,14 @@ run: install
 
 install: .venv/installed
 
-test: lint
+test: lint .venv-sglang/installed
 	$(BIN)/pytest $(ARGS)
 
 # These are slow for their arithmetic, as test_vllm_* are for its import, so run on SQLite only.
 ARITHMETIC := latency/test_shipped_data selection/test_search validation/test_shipped \
   validation/test_whole_steps
 
-test-postgres: .venv/installed-test
+test-postgres: .venv/installed-test .venv-sglang/installed
 	$(BIN)/python -m tests.services $(ARITHMETIC:%=--ignore=tests/%.py) -k 'not test_vllm_' $(ARGS)
 
 accuracy: install
@@ -38,6 +38,15 @@ $(BIN)/uv:
 	$(BIN)/python -c 'from simulation.core.simulator import warm_up; warm_up()'
 	touch $@
 
-.venv/installed-test: pyproject.toml $(wildcard requirements*.txt) | $(BIN)/uv
+.venv/installed-test: pyproject.toml $(filter-out %-sglang.txt,$(wildcard requirements*.txt)) | $(BIN)/uv
 	$(INSTALL) --editable '.[vllm,postgres,test]'
 	touch .venv/installed $@
+
+# SGLang needs another transformers than vLLM does, so the tests reach it in a second environment.
+SGLANG := sglang==0.5.17 sglang-kernel==0.4.5 flashinfer-python==0.6.15.post1
+
+.venv-sglang/installed: requirements-sglang.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --python $(@D)/bin/python --requirements $<
+	UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --python $(@D)/bin/python --no-deps $(SGLANG)
+	touch $@

@@ -1,0 +1,1 @@
+"""SGLang behind the probe: its models, kernels, pools and scheduler."""
