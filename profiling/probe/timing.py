@@ -69,7 +69,9 @@ def _evict_cache() -> None:
     _junk().sum()  # Writing would leave dirty lines for the timed call to flush.
 
 
-def _samples_ms(run: Callable[[], Any], count: int, before: Callable[[], Any]) -> list[float]:
+def samples_ms(
+    run: Callable[[], Any], count: int, before: Callable[[], Any] = lambda: None
+) -> list[float]:
     """The GPU is held up at first, so that no sample includes a wait for the host."""
     spans = []
     stall(_HEAD_START_MS)
@@ -119,7 +121,7 @@ def _replay_overhead_ms() -> float:
     one.add_(1)
     graphs = [_capture(lambda _: one.add_(1), repeats, _pool()[0]) for repeats in (1, 33)]
     short, long = (
-        min(statistics.median(_samples_ms(graph.replay, 3, _evict_cache)) for _ in range(7))
+        min(statistics.median(samples_ms(graph.replay, 3, _evict_cache)) for _ in range(7))
         for graph in graphs
     )
     overhead = max(short - (long - short) / 32, 0.0)
@@ -160,7 +162,7 @@ def in_graph(
         return _on_cpu(call)
     overhead = _replay_overhead_ms()
     call(0)  # may compile, or choose a kernel
-    [rough] = _samples_ms(lambda: call(1), 1, lambda: None)
+    [rough] = samples_ms(lambda: call(1), 1)
     repeats = max(1, min(MAX_REPEATS, round(sample_ms / rough)))
     window = window_ms if hot else min(_CALLS_IN_A_STEP * rough, window_ms)
     count = max(3 if rough > 2 else 6, round(window / (repeats * rough)))
@@ -168,10 +170,18 @@ def in_graph(
     if hot:
         _Load.sustain(graph, repeats * rough)
     is_short = rough < _SAMPLE_MS and not hot
-    times = _samples_ms(graph.replay, count, _evict_cache if is_short else lambda: None)
+    times = samples_ms(graph.replay, count, _evict_cache if is_short else lambda: None)
     if hot:
         _Load.ended = time.monotonic()
     return summarize([(ms - overhead) / repeats for ms in times[count // 3 :]])
+
+
+def replayer(call: Call, about_ms: float) -> tuple[Callable[[], None], int]:
+    """Something that repeats a call for about that long with no work on the host, and how often."""
+    call(0)
+    [rough] = samples_ms(lambda: call(1), 1)
+    repeats = max(1, round(about_ms / rough))
+    return _capture(call, repeats, _pool()[0]).replay, repeats
 
 
 def in_stream(call: Call) -> Json:
@@ -182,7 +192,7 @@ def in_stream(call: Call) -> Json:
     call(next(repeats))
     launch_ms = (time.perf_counter() - start) * 1e3
     count = STREAM_CALLS - 2
-    return summarize(_samples_ms(lambda: call(next(repeats)), count, lambda: stall(2 * launch_ms)))
+    return summarize(samples_ms(lambda: call(next(repeats)), count, lambda: stall(2 * launch_ms)))
 
 
 def kernel_names(call: Call) -> list[str]:
