@@ -9,11 +9,11 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from profiling.probe import plans, shares
+from profiling.probe import engines, plans, shares
 from profiling.probe.errors import ProbeError, describe_error
-from profiling.probe.vllm_adapter import environment
+from profiling.probe.lines import take_stdout, write_line
 
 Json = dict[str, Any]
 
@@ -30,24 +30,11 @@ def _read(path: Path) -> Json:
     return data
 
 
-def _write(line: Json, out: TextIO) -> None:
-    print(json.dumps(line, separators=(",", ":")), file=out, flush=True)
-
-
-def _take_stdout() -> TextIO:
-    """Keep standard output for results. What libraries print goes to standard error."""
-    out = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    return out
-
-
 def _trace(options: argparse.Namespace) -> int:
-    config, out = _read(options.config), _take_stdout()
-    environment.prepare()
-    from profiling.probe.vllm_adapter.tracing import trace_model
-
-    chosen = options.tensor_parallel_size, options.enforce_eager, options.dtype
-    _write(trace_model(config, *chosen), out)
+    config, out = _read(options.config), take_stdout()
+    names = ("tensor_parallel_size", "enforce_eager", "dtype")
+    settings = {name: getattr(options, name) for name in names}
+    write_line(engines.Adapter(options.engine).trace(config, **settings), out)
     return 0
 
 
@@ -57,7 +44,7 @@ def _resume(path: Path, header: Json) -> set[str]:
         *lines, unfinished = (path.read_text() if path.exists() else "").split("\n")
         kept = [line for line in map(json.loads, lines) if line.get("type") != "failed"]
         done = {shares.key(line["signature"]) for line in kept if "type" in line}
-        about = ("format", "gpu", "engine_version")
+        about = ("format", "gpu", "engine", "engine_version")
         same = all(kept[0][name] == header[name] for name in about) if kept else not unfinished
     except (ValueError, KeyError, AttributeError):
         same = False
@@ -66,22 +53,23 @@ def _resume(path: Path, header: Json) -> set[str]:
     scratch = path.with_name(path.name + ".part")
     with scratch.open("w") as out:
         for line in kept:
-            _write(line, out)
+            write_line(line, out)
     scratch.replace(path)
     return done
 
 
 def _run(options: argparse.Namespace) -> int:
     plan = plans.check(_read(options.plan))
-    out = _take_stdout()
+    out = take_stdout()
     header = plans.header(plan)
     done = _resume(options.out, header) if options.out else set()
-    tasks = [task for task in plan["tasks"] if shares.key(task["signature"]) not in done]
+    wanted = plans.needed(plan["tasks"], header["provenance"])
+    tasks = [task for task in wanted if shares.key(task["signature"]) not in done]
     start, failures = time.monotonic(), 0
     with options.out.open("a") if options.out else out as out:
-        _write(header, out)
+        write_line(header, out)
         for number, line in enumerate(plans.run(plan, tasks, options.processes), 1):
-            _write(line, out)
+            write_line(line, out)
             failures += line["type"] == "failed"
             outcome = line.get("error") or f"{len(line['points'])} points, {line['gpu_seconds']} s"
             progress = f"[{number}/{len(tasks)}, {time.monotonic() - start:.0f} s]"
@@ -97,11 +85,17 @@ def _run(options: argparse.Namespace) -> int:
 
 def _record(options: argparse.Namespace) -> int:
     spec = _read(options.spec)
-    environment.prepare()
-    from profiling.probe.vllm_adapter.recording import record
-
-    record(spec, options.out)
+    if (spec.get("format"), spec.get("version")) != ("dooly-record-plan", 1):
+        raise ProbeError("expected version 1 of a plan from `dooly record --plan`")
+    plans.check_machine(spec)
+    plans.adapter(spec).record(spec, options.out)
     return 0
+
+
+def _cores() -> int:
+    """Only Linux says which cores a process may use."""
+    allowed = getattr(os, "sched_getaffinity", None)
+    return len(allowed(0)) if allowed else os.cpu_count() or 1
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -110,6 +104,7 @@ def _parser() -> argparse.ArgumentParser:
 
     trace = commands.add_parser("trace", help="print a model's signatures; needs no GPU")
     trace.add_argument("config", type=Path, help="the model's config.json")
+    trace.add_argument("--engine", choices=engines.NAMES, default="vllm")
     trace.add_argument("--tensor-parallel-size", type=int, default=1)
     trace.add_argument("--enforce-eager", action="store_true")
     trace.add_argument("--dtype", default="auto")
@@ -118,7 +113,7 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="measure a plan from `dooly profile --plan`")
     run.add_argument("plan", type=Path)
     run.add_argument("--out", type=Path, help="write the results here, and resume from them")
-    cores = min(len(os.sched_getaffinity(0)), 16)
+    cores = min(_cores(), 16)
     run.add_argument("--processes", type=int, default=cores, choices=range(1, 65), metavar="N")
     run.set_defaults(command=_run)
 

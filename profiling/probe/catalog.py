@@ -1,6 +1,6 @@
 """Traces a folder of configs into the file of models that Dooly ships.
 
-python -m profiling.probe.catalog FOLDER OUT.jsonl.xz
+python -m profiling.probe.catalog FOLDER OUT.jsonl.xz [--engine ENGINE]
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from profiling.probe import engines
 from profiling.probe.errors import describe_error
-from profiling.probe.vllm_adapter import environment
 
 Json = dict[str, Any]
 
@@ -21,9 +21,8 @@ _LARGE_BYTES = 50 * 2**30  # a model this large is also traced for 2, 4 and 8 GP
 _NOT_ARCHITECTURE = {"_name_or_path", "auto_map", "transformers_version", "task_specific_params"}
 
 
-def entry(name: str, config: Json) -> Json:
-    from profiling.probe.vllm_adapter.tracing import trace_model
-
+def entry(name: str, config: Json, engine: str = "vllm") -> Json:
+    trace_model = engines.Adapter(engine).trace
     config = {key: value for key, value in config.items() if key not in _NOT_ARCHITECTURE}
     try:
         traces = [trace_model(config)]
@@ -44,11 +43,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds configs named ORG--MODEL.json")
     parser.add_argument("out", type=Path)
+    parser.add_argument("--engine", choices=engines.NAMES, default="vllm")
     options = parser.parse_args()
-    environment.prepare()
+    engines.Adapter(options.engine).prepare()
     with lzma.open(options.out, "wt") as out:
         for path in sorted(options.folder.glob("*.json")):
-            line = entry(path.stem.replace("--", "/"), json.loads(path.read_bytes()))
+            name, config = path.stem.replace("--", "/"), json.loads(path.read_bytes())
+            line = entry(name, config, options.engine)
             print(line["name"], line.get("error", "traced"), file=sys.stderr)
             print(json.dumps(line, separators=(",", ":")), file=out)
 

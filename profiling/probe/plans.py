@@ -16,16 +16,14 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from profiling.probe import provenance, shares
+from profiling.probe import engines, provenance, shares
 from profiling.probe.errors import ProbeError
-from profiling.probe.vllm_adapter.environment import engine_version
 from profiling.probe.worker import failed
 
 Json = dict[str, Any]
 
 _PLAN_KEYS = ("gpu", "device_names", "engine", "engine_version", "models", "tasks")
 _TASK_KEYS = ("signature", "model", "recipe", "limits")
-_ROOT = str(Path(__file__).parents[2])
 
 
 def check(plan: Any) -> Json:
@@ -41,15 +39,37 @@ def check(plan: Any) -> Json:
     return plan
 
 
-def header(plan: Json) -> Json:
-    """The first line of the results. Refuses a plan that was made for another machine."""
-    here, wanted = f"vllm {engine_version()}", f"{plan['engine']} {plan['engine_version']}"
-    if here != wanted:
-        raise ProbeError(f"the plan is for {wanted}, but this machine has {here}")
+def adapter(plan: Json) -> engines.Adapter:
+    return engines.Adapter(plan.get("engine", "vllm"))
+
+
+def check_machine(plan: Json) -> Json:
+    """Describes this machine. Refuses a plan, to measure or to record, that is for another."""
+    engine = adapter(plan)
+    version = engine.version(measuring=True)
+    if (wanted := plan.get("engine_version", version)) != version:
+        name = engine.name
+        raise ProbeError(f"the plan is for {name} {wanted}, but this machine has {name} {version}")
     machine = provenance.describe()
     if machine["device_name"] not in plan["device_names"]:
         found = "no GPU" if machine["device_name"] == "CPU" else machine["device_name"]
         raise ProbeError(f"the plan is for {plan['gpu']}, but this machine has {found}")
+    return machine
+
+
+def needed(tasks: list[Json], machine: Json) -> list[Json]:
+    """Leave out what another engine has measured with the very libraries of this machine."""
+
+    def is_lent(task: Json) -> bool:
+        libraries = task.get("unless_libraries")
+        return bool(libraries and libraries.items() <= machine["libraries"].items())
+
+    return [task for task in tasks if not is_lent(task)]
+
+
+def header(plan: Json) -> Json:
+    """The first line of the results."""
+    machine = check_machine(plan)
     about = {name: plan[name] for name in ("gpu", "engine", "engine_version")}
     run = uuid.uuid4().hex
     return {"format": "dooly-results", "version": 1, "run": run, **about, "provenance": machine}
@@ -71,15 +91,14 @@ def _run_round(plan: Json, round_: list[list[Json]]) -> Iterator[Json]:
         _stop(process)
         lines.put(None)
 
-    path = os.pathsep.join(filter(None, [_ROOT, os.environ.get("PYTHONPATH")]))
     # The processes already use the cores, so their compilers need no pools of their own.
-    env = {"TORCHINDUCTOR_COMPILE_THREADS": "1", **os.environ, "PYTHONPATH": path}
+    env = {"TORCHINDUCTOR_COMPILE_THREADS": "1", **os.environ, "PYTHONPATH": engines.python_path()}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         lock = os.environ.get("DOOLY_GPU_LOCK", str(folder / "lock"))
         for number, tasks in enumerate(round_):
             share = folder / f"{number}.json"
-            share.write_text(json.dumps({"models": plan["models"], "tasks": tasks}))
+            share.write_text(json.dumps({**plan, "tasks": tasks}))
             command = [sys.executable, "-m", "profiling.probe.worker", str(share), lock]
             process = subprocess.Popen(
                 command, stdout=subprocess.PIPE, text=True, env=env, start_new_session=True

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import json
-import os
 import sys
 import time
 import traceback
@@ -13,7 +12,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from profiling.probe.engines import Adapter
 from profiling.probe.errors import ProbeError, describe_error
+from profiling.probe.lines import take_stdout, write_line
 from profiling.probe.turns import Turns
 
 if TYPE_CHECKING:
@@ -43,17 +44,17 @@ def _measured(task: Json, sweep: Sweep, seconds: float, kernels: list[str]) -> J
 
 
 @contextmanager
-def _bench(task: Json, config: Json) -> Iterator[Bench]:
+def _bench(task: Json, share: Json) -> Iterator[Bench]:
     import torch
 
     from profiling.probe.program_bench import ProgramBench
-    from profiling.probe.vllm_adapter import benches
 
     with torch.no_grad():
         if _needs_no_engine(task):
             yield ProgramBench(task)
         else:
-            with benches.bench_for(task, config) as bench:
+            config = share["models"][task["model"]]
+            with Adapter(share["engine"]).bench_for(task, config) as bench:
                 yield bench
 
 
@@ -83,11 +84,11 @@ def _clean_up() -> None:
 
 def _measure_one_by_one(share: Json, turns: Turns) -> Iterator[Json]:
     def warm_up(task: Json) -> list[str]:
-        with _bench(task, share["models"][task["model"]]) as bench:
+        with _bench(task, share) as bench:
             return bench.warm_up()
 
     def measure(task: Json, kernels: list[str]) -> Json:
-        with _bench(task, share["models"][task["model"]]) as bench, turns.alone():
+        with _bench(task, share) as bench, turns.alone():
             start = time.monotonic()
             return _measured(task, bench.sweep(), time.monotonic() - start, kernels)
 
@@ -111,11 +112,10 @@ def _measure_one_by_one(share: Json, turns: Turns) -> Iterator[Json]:
 
 def _measure_host(share: Json, turns: Turns) -> Iterator[Json]:
     """All these signatures are parts of one running engine, and are timed together."""
-    from profiling.probe.vllm_adapter import benches
-
     tasks = share["tasks"]
     try:
-        with benches.host_bench(tasks, share["models"][tasks[0]["model"]]) as bench:
+        config = share["models"][tasks[0]["model"]]
+        with Adapter(share["engine"]).host_bench(tasks, config) as bench:
             bench.warm_up()
             turns.end_warm_up()
             with turns.alone():
@@ -135,12 +135,11 @@ def _measure_host(share: Json, turns: Turns) -> Iterator[Json]:
 
 def main(share_path: str, lock_path: str) -> None:
     turns = Turns(lock_path)
-    results = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # Libraries print to standard output, which is for results only.
+    results = take_stdout()
     share = json.loads(Path(share_path).read_text())
     is_host = share["tasks"][0]["recipe"]["kind"] == "host"
     for line in (_measure_host if is_host else _measure_one_by_one)(share, turns):
-        print(json.dumps(line, separators=(",", ":")), file=results, flush=True)
+        write_line(line, results)
 
 
 if __name__ == "__main__":

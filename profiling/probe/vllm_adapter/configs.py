@@ -1,71 +1,21 @@
-"""Variants of a model's config.json, and the folder that vLLM reads one from."""
+"""The names that `profiling.probe.configs` had here."""
 
-from __future__ import annotations
+from profiling.probe.configs import (
+    SMALL_VOCABULARY,
+    Config,
+    model_folder,
+    narrow,
+    narrow_cache_bytes,
+    shallow,
+    small_vocabulary,
+)
 
-import copy
-import json
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
-
-Config = dict[str, Any]
-
-SMALL_VOCABULARY = 8192
-_NARROW_KV_HEADS = 2
-
-
-@contextmanager
-def model_folder(config: Config) -> Iterator[str]:
-    """A folder with only this config. `auto_map` goes, so that no remote code is ever asked for."""
-    with tempfile.TemporaryDirectory() as folder:
-        kept = {key: value for key, value in config.items() if key != "auto_map"}
-        Path(folder, "config.json").write_text(json.dumps(kept))
-        yield folder
-
-
-def _text_part(config: Config) -> Config:
-    part: Config = config.get("text_config", config)
-    return part
-
-
-def shallow(config: Config, layers: int) -> Config:
-    """The model's first layers."""
-    config = copy.deepcopy(config)
-    text = _text_part(config)
-    text["n_layer" if "n_layer" in text else "num_hidden_layers"] = layers
-    if text.get("layer_types"):
-        text["layer_types"] = text["layer_types"][:layers]
-    return config
-
-
-def small_vocabulary(config: Config) -> Config:
-    config = copy.deepcopy(config)
-    text = _text_part(config)
-    text.update(vocab_size=SMALL_VOCABULARY, bos_token_id=0, eos_token_id=0, pad_token_id=0)
-    return config
-
-
-def narrow(config: Config) -> Config:
-    """A copy that launches the same kernels but gives the GPU almost nothing to do."""
-    config = small_vocabulary(config)
-    text = _text_part(config)
-    if "hidden_size" not in text:
-        return config
-    head_dim = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
-    # With one KV head, or few query heads, the backends take other and slower paths on the host.
-    heads = 2048 // head_dim // 2 * 2
-    text.update(head_dim=head_dim, hidden_size=heads * head_dim)
-    text.update(num_attention_heads=heads, num_key_value_heads=_NARROW_KV_HEADS)
-    for key in ("intermediate_size", "moe_intermediate_size"):
-        if key in text:
-            text[key] = 128
-    return config
-
-
-def narrow_cache_bytes(config: Config, tokens: int) -> int:
-    """The cache that holds this many tokens of a narrow copy."""
-    text = _text_part(config)
-    layers = text.get("num_hidden_layers") or text.get("n_layer") or 32
-    return int(tokens * layers * _NARROW_KV_HEADS * 4 * text.get("head_dim", 128))
+__all__ = [
+    "SMALL_VOCABULARY",
+    "Config",
+    "model_folder",
+    "narrow",
+    "narrow_cache_bytes",
+    "shallow",
+    "small_vocabulary",
+]
