@@ -40,6 +40,15 @@ def peak_bytes(units: list[Unit], sizes: Sizes) -> int:
     return peak
 
 
+def memory_facts(model: torch.nn.Module, units: list[Unit]) -> dict[str, int]:
+    tensors = [*model.parameters(), *model.buffers()]
+    return {
+        "weight_bytes": sum({t.untyped_storage()._cdata: t.nbytes for t in tensors}.values()),
+        "activation_bytes_per_token": peak_bytes(units, {"tokens": 1, "requests": 0}),
+        "activation_bytes_per_request": peak_bytes(units, {"tokens": 0, "requests": 1}),
+    }
+
+
 def compiler_peak(operations: list[dict[str, Any]]) -> dict[str, int]:
     """Inductor tunes a kernel on copies of its arguments, and one of those is the embedding table.
 

@@ -18,8 +18,15 @@ from profiling.probe.labels import Sizes, shape_at
 
 Program = dict[str, Any]
 
-# Operators that read a few rows of their first argument, whatever its length.
-_GATHERS = {"embedding", "index", "index_select"}
+# Operators that read a few rows of one argument, whatever its length, and that argument's place.
+_GATHERS = {
+    "embedding": 0,
+    "index": 0,
+    "index_select": 0,
+    "fused_vocab_parallel_embedding": 1,
+    "apply_rope_inplace": 2,
+    "rotary_embedding_with_key": 4,
+}
 _LARGEST_INDEX = 4096
 
 
@@ -71,7 +78,9 @@ def write(nodes: Sequence[Node], outputs: Sequence[Value]) -> Program:
 
     def is_table(value: Value) -> bool:
         readers = [node for node in nodes if value in node.inputs]
-        return all(node.name in _GATHERS and node.args[0] is value for node in readers)
+        return all(
+            node.name in _GATHERS and node.args[_GATHERS[node.name]] is value for node in readers
+        )
 
     return {
         "inputs": [{**tensor_spec(value), "table": is_table(value)} for value in inputs],

@@ -105,16 +105,18 @@ def sign_stateless(unit: Unit, module_name: ModuleName, compiled: bool) -> Json:
     return operation(name, axis_of(unit), dims, attrs, stage=first.stage, recipe=recipe, work=work)
 
 
-def module_recipe(call: ModuleCall) -> Json:
-    leaves = tree_leaves((call.args, call.kwargs))
+def module_recipe(call: ModuleCall, positional: int | None = None) -> Json:
+    """With `positional`, only that many arguments are kept: a bench builds the others."""
+    args, kwargs = (call.args, call.kwargs) if positional is None else (call.args[:positional], {})
+    leaves = tree_leaves((args, kwargs))
     inputs = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Value)))
     numbers = {value: number for number, value in enumerate(inputs)}
     return {
         "kind": "module",
         "path": call.path,
         "inputs": [program.tensor_spec(value) for value in inputs],
-        "args": program.encode(call.args, numbers),
-        "kwargs": {name: program.encode(item, numbers) for name, item in call.kwargs.items()},
+        "args": program.encode(args, numbers),
+        "kwargs": {name: program.encode(item, numbers) for name, item in kwargs.items()},
     }
 
 
@@ -134,6 +136,28 @@ def sign_module(unit: Unit) -> Json:
     attrs["dtypes"] = sorted({spec["dtype"] for spec in recipe["inputs"]})
     stage = unit.nodes[0].stage
     return operation(type(module).__name__, axis_of(unit), dims, attrs, stage=stage, recipe=recipe)
+
+
+def sign_attention(
+    dims: Json, recipe: Json, soft_cap: bool, sinks: bool = False, alibi: bool = False
+) -> Json:
+    dtype = recipe["inputs"][0]["dtype"]
+    return operation(
+        "attention",
+        "batch",
+        dims,
+        {"dtype": dtype, "soft_cap": soft_cap, "sinks": sinks, "alibi": alibi},
+        stage="body",
+        recipe={**recipe, "kind": "attention"},
+        varies_with=["attention_backend", "kv_cache_dtype", "block_size"],
+    )
+
+
+def sign_collective(unit: Unit, world_size: int, op: str, sent: Value) -> Json:
+    dims = {"width": sent.shape[-1], "world_size": world_size}
+    attrs = {"dtype": str(sent.dtype).removeprefix("torch.")}
+    stage, recipe = unit.nodes[0].stage, {"kind": "collective"}
+    return operation(op, axis_of(unit), dims, attrs, stage=stage, recipe=recipe)
 
 
 def count_calls(operations: list[Json]) -> list[Json]:

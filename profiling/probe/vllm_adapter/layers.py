@@ -28,11 +28,7 @@ def module_name(module: torch.nn.Module) -> str | None:
 
 def sign_collective(unit: Unit, world_size: int) -> Json:
     node = unit.nodes[0]
-    sent = node.inputs[0]
-    dims = {"width": sent.shape[-1], "world_size": world_size}
-    attrs = {"dtype": str(sent.dtype).removeprefix("torch.")}
-    axis, recipe = signing.axis_of(unit), {"kind": "collective"}
-    return signing.operation(node.name, axis, dims, attrs, stage=node.stage, recipe=recipe)
+    return signing.sign_collective(unit, world_size, node.name, node.inputs[0])
 
 
 def _sign_attention(layer: Attention, recipe: Json, context: int) -> Json:
@@ -43,20 +39,12 @@ def _sign_attention(layer: Attention, recipe: Json, context: int) -> Json:
         "head_size": layer.head_size,
         "window": window if window and window < context else None,
     }
-    attrs = {
-        "dtype": recipe["inputs"][0]["dtype"],
-        "soft_cap": bool(getattr(layer.impl, "logits_soft_cap", None)),
-        "sinks": bool(layer.has_sink),
-        "alibi": getattr(layer.impl, "alibi_slopes", None) is not None,
-    }
-    return signing.operation(
-        "attention",
-        "batch",
+    return signing.sign_attention(
         dims,
-        attrs,
-        stage="body",
-        recipe={**recipe, "kind": "attention"},
-        varies_with=["attention_backend", "kv_cache_dtype", "block_size"],
+        recipe,
+        soft_cap=bool(getattr(layer.impl, "logits_soft_cap", None)),
+        sinks=bool(layer.has_sink),
+        alibi=getattr(layer.impl, "alibi_slopes", None) is not None,
     )
 
 

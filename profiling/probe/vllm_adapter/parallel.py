@@ -7,26 +7,20 @@ from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
-import torch.distributed as dist
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from vllm.distributed import parallel_state
+
+from profiling.probe.ranks import making_fake_groups
 
 
 @contextmanager
 def rank_zero(world_size: int) -> Iterator[None]:
-    new_group = dist.new_group
-
-    def fake_group(ranks: list[int], **_: Any) -> Any:
-        return new_group(ranks, backend="fake")
-
     def unconnected(ranks: Any, local_rank: int, backend: str, **options: Any) -> Any:
         name = options.get("group_name")
         return parallel_state.GroupCoordinator(ranks, local_rank, backend, False, group_name=name)
 
-    dist.init_process_group("fake", rank=0, world_size=world_size, store=FakeStore())
     try:
         with (
-            patch.object(dist, "new_group", fake_group),
+            making_fake_groups(world_size),
             patch.object(parallel_state, "_node_count", lambda _: 1),
             patch.object(parallel_state, "init_model_parallel_group", unconnected),
         ):

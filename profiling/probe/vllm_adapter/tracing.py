@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,17 +9,16 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.forward_context import set_forward_context
-from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec
-from vllm.v1.worker.gpu.attn_utils import get_kv_cache_spec
 
 from profiling.probe import signing, tracer
-from profiling.probe.activations import compiler_peak, peak_bytes
+from profiling.probe.activations import compiler_peak, memory_facts
 from profiling.probe.errors import ProbeError
 from profiling.probe.graph import Graph
 from profiling.probe.labels import Sizes
 from profiling.probe.resolver import Unit, resolve
 from profiling.probe.signing import Json
 from profiling.probe.vllm_adapter import layers
+from profiling.probe.vllm_adapter.cache_layers import kv_layers
 from profiling.probe.vllm_adapter.configs import Config
 from profiling.probe.vllm_adapter.engine_operations import engine_operations
 from profiling.probe.vllm_adapter.environment import engine_version
@@ -51,25 +49,9 @@ def trace_pass(model: Any, hints: Sizes = tracer.FIRST_SIZES) -> Graph:
     return tracer.trace(model, run, hints)
 
 
-def _kv_layers(settings: VllmConfig) -> list[Json]:
-    kinds: Counter[tuple[int, int | None]] = Counter()
-    for name, spec in get_kv_cache_spec(settings).items():
-        if type(spec) not in (FullAttentionSpec, SlidingWindowSpec):
-            raise ProbeError(f"{name} needs a {type(spec).__name__} cache, which is not supported")
-        elements = spec.page_size_bytes // spec.block_size // spec.dtype.itemsize
-        kinds[elements, spec.sliding_window] += 1
-    return [
-        {"count": count, "elements_per_token": elements, "window": window}
-        for (elements, window), count in kinds.items()
-    ]
-
-
 def _memory(model: torch.nn.Module, units: list[Unit]) -> Json:
-    tensors = [*model.parameters(), *model.buffers()]
     return {
-        "weight_bytes": sum({t.untyped_storage()._cdata: t.nbytes for t in tensors}.values()),
-        "activation_bytes_per_token": peak_bytes(units, {"tokens": 1, "requests": 0}),
-        "activation_bytes_per_request": peak_bytes(units, {"tokens": 0, "requests": 1}),
+        **memory_facts(model, units),
         "workspace_bytes_per_token": max(
             map(layers.moe_workspace_bytes_per_token, model.modules())
         ),
@@ -101,8 +83,8 @@ def trace_model(
             "num_layers": model_config.get_total_num_hidden_layers(),
             "max_model_len": model_config.max_model_len,
             "vocab_size": model_config.get_vocab_size(),
-            "model_runner": "v2" if settings.use_v2_model_runner else "v1",
-            "kv_layers": _kv_layers(settings),
+            "model_runner": "v2" if getattr(settings, "use_v2_model_runner", True) else "v1",
+            "kv_layers": kv_layers(settings),
         }
         units = resolve(trace_pass(model), layers.is_collective)
         operations = signing.count_calls([_sign(unit, facts) for unit in units])
