@@ -10,6 +10,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,7 +29,9 @@ _H100 = SimpleNamespace(
 )
 
 
-def _for_the_engine(answer: Any, real: Callable[..., Any]) -> Callable[..., Any]:
+def for_the_engine(answer: Any, real: Callable[..., Any]) -> Callable[..., Any]:
+    """`real`, except that SGLang and its kernel libraries are told `answer`."""
+
     @functools.wraps(real)
     def ask(*args: Any, **kwargs: Any) -> Any:
         package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
@@ -51,7 +54,7 @@ def _pretend_to_be_hopper() -> None:
         "mem_get_info": (_H100.total_memory, _H100.total_memory),
     }
     for name, answer in answers.items():
-        setattr(torch.cuda, name, _for_the_engine(answer, getattr(torch.cuda, name)))
+        setattr(torch.cuda, name, for_the_engine(answer, getattr(torch.cuda, name)))
     warnings.filterwarnings("ignore", "Triton is not supported on current platform")
 
     from sglang.srt.utils import common
@@ -62,10 +65,11 @@ def _pretend_to_be_hopper() -> None:
 def set_variables() -> None:
     defaults = {
         "SGLANG_ENABLE_JIT_DEEPGEMM": "0",
-        "FLASHINFER_USE_CUDA_NORM": "1",
         "FLASHINFER_NO_DOWNLOAD": "1",
         "HF_HUB_OFFLINE": "1",
     }
+    if find_spec("cutlass") is None:  # The CuTe DSL, in which FlashInfer has its usual norms.
+        defaults["FLASHINFER_USE_CUDA_NORM"] = "1"
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
 

@@ -1,0 +1,106 @@
+"""Makes torch operators of the kernels that SGLang launches behind torch's back.
+
+The tracer sees only operators. Each one here calls the very function that SGLang calls, so a
+program that names it measures SGLang's kernel.
+"""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+from unittest.mock import patch
+
+import torch
+
+from profiling.probe.errors import ProbeError
+
+_NAMESPACE = "dooly_sglang"
+_NORM = "(Tensor x, Tensor weight, float eps) -> Tensor"
+_ADD_NORM = "(Tensor(a!) x, Tensor(b!) residual, Tensor weight, float eps) -> ()"
+
+# By the name under which the model's code finds each function, below `sglang.srt`.
+_SCHEMAS = {
+    "layers.layernorm.rmsnorm": _NORM,
+    "layers.layernorm.gemma_rmsnorm": _NORM,
+    "layers.layernorm.fused_add_rmsnorm": _ADD_NORM,
+    "layers.layernorm.gemma_fused_add_rmsnorm": _ADD_NORM,
+    "layers.logits_processor.fused_softcap": "(Tensor(a!) logits, float cap) -> ()",
+    "layers.vocab_parallel_embedding.fused_vocab_parallel_embedding": (
+        "(Tensor ids, Tensor weight, int start, int end, int padding, int added_start, "
+        "int added_end) -> Tensor"
+    ),
+    "models.commandr.layer_norm_func": _NORM,  # which SGLang has Inductor compile
+    "models.utils.fused_inplace_qknorm": (
+        "(Tensor(a!) q, Tensor(b!) k, Tensor q_weight, Tensor k_weight, *, float eps, "
+        "int head_dim) -> ()"
+    ),
+}
+
+
+def _name(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def _launch(path: str, *args: Any, **kwargs: Any) -> Any:
+    result = pkgutil.resolve_name(f"sglang.srt.{path}")(*args, **kwargs)
+    return None if _SCHEMAS[path].endswith("()") else result
+
+
+def _result(path: str, x: torch.Tensor, weight: torch.Tensor, *_: Any) -> torch.Tensor:
+    is_lookup = path.endswith("embedding")
+    return weight.new_empty(x.shape[0], weight.shape[1]) if is_lookup else torch.empty_like(x)
+
+
+@functools.cache
+def register() -> torch.library.Library:
+    """Define these operators, and have SGLang define its own. They last as long as the result."""
+    for module in ("activation", "layernorm", "rotary_embedding"):
+        pkgutil.resolve_name(f"sglang.srt.layers.{module}")
+    library = torch.library.Library(_NAMESPACE, "DEF")
+    for path, schema in _SCHEMAS.items():
+        library.define(_name(path) + schema)
+        library.impl(_name(path), functools.partial(_launch, path), "CUDA")
+        if schema.endswith("Tensor"):
+            fake = functools.partial(_result, path)
+            torch.library.register_fake(f"{_NAMESPACE}::{_name(path)}", fake, lib=library)
+    return library
+
+
+def _refuse(what: str) -> NoReturn:
+    raise ProbeError(f"SGLang runs {what} for this model, which the probe cannot measure")
+
+
+class _Unbuilt:
+    """A kernel that counts as compiled, so that SGLang does not fall back on plain torch code."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return lambda *args: _refuse(f"the kernel {name}")
+
+
+def _uncompiled(callback: Any) -> Any:
+    return callback and _refuse("code compiled by Inductor")
+
+
+@contextmanager
+def in_place_of_kernels() -> Iterator[None]:
+    """While this lasts, a kernel is either seen as an operator or refused by name."""
+    register()
+    operators = getattr(torch.ops, _NAMESPACE)
+    swaps = {f"sglang.srt.{path}": getattr(operators, _name(path)) for path in _SCHEMAS} | {
+        "tvm_ffi.cpp.load": _Unbuilt,
+        "tvm_ffi.cpp.load_inline": _Unbuilt,
+        "triton.runtime.jit.JITFunction.run": lambda f, *_, **__: _refuse(
+            f"the kernel {f.__name__}"
+        ),
+        "torch._dynamo.eval_frame._callback_from_stance": _uncompiled,
+    }
+    with ExitStack() as stack:
+        for target, replacement in swaps.items():
+            stack.enter_context(patch(target, replacement))
+        yield
