@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -44,3 +45,15 @@ def test_host_points_average_alike_steps_and_leave_out_a_long_pause():
     samples = [({"requests": n}, ms) for n, ms in [(4, 1), (5, 2), (6, 3), (5, 900), (64, 8)]]
     points = [(p["at"], p["mean_ms"], p["samples"]) for p in host_points.points(samples, per=2)]
     assert points == [({"requests": 5}, 1, 3), ({"requests": 64}, 4, 1)]
+
+
+def test_a_lone_requests_extra_time_in_the_front_end_counts_as_admission():
+    def request(tokens, sent, received=0.0):
+        return {"input_tokens": tokens, "sent": sent / 1e3, "received": received / 1e3}
+
+    burst = SimpleNamespace(requests=[request(100, 0), request(1100, 1), request(8, 3)])
+    submit = host_points.points(host_points.submit_samples([burst]))
+    assert [(p["at"]["new_tokens"], p["mean_ms"]) for p in submit] == [(100, 1), (1100, 2)]
+    lone = SimpleNamespace(requests=[request(600, 10, 14)])
+    [(_, ms)] = host_points.admit_samples([lone], submit)
+    assert ms == pytest.approx(4 - 1.5)

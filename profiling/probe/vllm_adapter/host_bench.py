@@ -7,6 +7,7 @@ kernels, and whether planning attention waits for the GPU.
 
 from __future__ import annotations
 
+import math
 import random
 import statistics
 from collections import defaultdict
@@ -17,7 +18,7 @@ from itertools import accumulate
 from profiling.probe import timing
 from profiling.probe.bench import Json, Sweep
 from profiling.probe.vllm_adapter import configs, host_points, http_bench
-from profiling.probe.vllm_adapter.host_points import delivery_samples, points, request_samples
+from profiling.probe.vllm_adapter.host_points import delivery_samples, points
 from profiling.probe.vllm_adapter.session import Served, Session
 
 _CONTEXT = 8192
@@ -54,6 +55,11 @@ class HostBench:
             self.session.serve(_traffic(seed, int(n * share), rate, prompt, reply, self.context))
             for n, rate, prompt, reply in kinds
         ]
+
+    def _serve_bursts(self) -> list[Served]:
+        """Prompts of every length, sent at once."""
+        bursts = (_traffic(seed, 40, math.inf, 700, 2, self.context) for seed in range(4))
+        return [self.session.serve(requests) for requests in bursts]
 
     def _serve_stalled(self) -> list[Served]:
         def together(n: int) -> Served:
@@ -101,9 +107,11 @@ class HostBench:
         if stalled:
             found["plan"].facts["waits_for_gpu"] = self._waits_for_gpu(stalled)
             found["bookkeeping"] = self._bookkeeping(stalled)
-        found["submit"] = Sweep(points(request_samples("sent", "submitted", runs)))
-        # In a burst, requests queue on their way to the engine.
-        found["admit"] = Sweep(points(request_samples("submitted", "received", runs[:-1])))
+        if self.phases & {"submit", "admit"}:
+            submit = points(host_points.submit_samples(self._serve_bursts()))
+            # The last run is a burst, in which requests queue on their way to the engine.
+            admit = points(host_points.admit_samples(runs[:-1], submit))
+            found |= {"submit": Sweep(submit), "admit": Sweep(admit)}
         found["deliver"] = Sweep(points(delivery_samples("made", "received", runs)))
         found["emit"] = Sweep(points(delivery_samples("received", "last", runs + stalled)))
         if self.http:

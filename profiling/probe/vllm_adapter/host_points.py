@@ -52,6 +52,22 @@ def request_samples(start: str, end: str, runs: list[Served]) -> Iterator[Sample
         yield at, (request[end] - request[start]) * 1e3
 
 
+def submit_samples(bursts: list[Served]) -> Iterator[Sample]:
+    """How long a request holds up the next, which matters only in a burst."""
+    for run in bursts:
+        for request, following in pairwise(sorted(run.requests, key=lambda each: each["sent"])):
+            at = {"new_requests": 1, "new_tokens": request["input_tokens"]}
+            yield at, (following["sent"] - request["sent"]) * 1e3
+
+
+def admit_samples(runs: list[Served], submit: list[Json]) -> Iterator[Sample]:
+    """The rest of the way to the engine. A lone request finds cold caches, which counts here."""
+    tokens, times = zip(*((p["at"]["new_tokens"], p["mean_ms"]) for p in submit), strict=True)
+    slope, constant = statistics.linear_regression(tokens, times) if tokens[1:] else (0, times[0])
+    for at, ms in request_samples("sent", "received", runs):
+        yield at, ms - constant - slope * at["new_tokens"]
+
+
 def delivery_samples(start: str, end: str, runs: list[Served]) -> Iterator[Sample]:
     """Only steps whose tokens met no queue in the front end: the simulator adds the queueing."""
     for run in runs:
