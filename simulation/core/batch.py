@@ -35,6 +35,10 @@ class Batch(Struct):
     gpu_ms: float
     attention_ms: float
 
+    # The state of the GPU's clocks: given as the step before left it, and then brought up to date.
+    load_ms: float
+    load_ended_s: float
+
     def __init__(self, most_rows: int) -> None:
         columns = np.zeros((4, most_rows), np.int64)
         self.request = np.zeros(most_rows, np.uint32)

@@ -73,8 +73,10 @@ class Engine(Struct):
 
     def begin_step(self) -> None:
         """Close the account of the last step, before the scheduler writes the next."""
-        last = self.newest - 1 if self.newest else len(self.batches) - 1
-        self.occupancy.record(self.batches[last], self.now_s)
+        last = self.batches[self.newest - 1 if self.newest else len(self.batches) - 1]
+        self.occupancy.record(last, self.now_s)
+        batch = self.batches[self.newest]
+        batch.load_ms, batch.load_ended_s = last.load_ms, last.load_ended_s
 
     def launch_step(self) -> None:
         """Start the step that has just been scheduled into `batches[newest]`."""

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from profiling.latency.attention_model import PARAMS_SIZE, attention_ms
 from simulation.core import costs
 from simulation.core.batch import Batch
+from simulation.core.clocks import Clocks
 from simulation.core.graphs import padded_tokens
 from simulation.core.result import Usage
 from simulation.core.settings import SchedulerSettings
@@ -27,6 +28,7 @@ class StepTimer(Struct):
     waits_for_gpu: bool
     padded_tokens: Ints
     max_num_seqs: int
+    clocks: Clocks
 
     steps_by_tokens: Ints
     steps_by_requests: Ints
@@ -44,6 +46,7 @@ class StepTimer(Struct):
         self.attention_calls = step_costs.attention_calls
         self.host_table_ms, self.waits_for_gpu = step_costs.host_ms, step_costs.waits_for_gpu
         self.padded_tokens, self.max_num_seqs = padded_tokens(settings), settings.max_num_seqs
+        self.clocks = Clocks(step_costs.sustained_load)
         self.steps_by_tokens = np.zeros(len(self.body_ms), np.int64)
         self.steps_by_requests = np.zeros(len(self.head_ms), np.int64)
         self.attention_total_ms, self.attention_outside_ms = np.zeros((2, signatures))
@@ -82,12 +85,13 @@ class StepTimer(Struct):
         batch.launched_s = launch_end_s + self.core_s(batch, costs.SAMPLE)
 
         batch.attention_ms = self._attention_ms(batch)
-        body_ms = self.body_ms[batch.padded_tokens] + batch.attention_ms
-        head_ms = self.head_ms[batch.size]
+        body_ms, head_ms = self.body_ms[batch.padded_tokens], self.head_ms[batch.size]
         self.steps_by_tokens[batch.padded_tokens] += 1
         self.steps_by_requests[batch.size] += 1
         # The GPU cannot finish a kernel that the host has yet to launch.
         batch.gpu_start_s = max(gpu_free_s, batch.launch_s)
+        body_ms *= self.clocks.slowdown(batch, body_ms + batch.attention_ms + head_ms)
+        body_ms += batch.attention_ms
         body_end_s = max(batch.gpu_start_s + body_ms * 1e-3, launch_end_s)
         batch.gpu_end_s = max(body_end_s + head_ms * 1e-3, batch.launched_s)
         batch.gpu_ms = body_ms + head_ms
