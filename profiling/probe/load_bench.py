@@ -85,8 +85,6 @@ def recovery_ms(loaded_ms: float, resting_ms: list[float]) -> float:
 class LoadBench(Bench):
     def __init__(self, task: Json) -> None:
         super().__init__(task)
-        if timing.device().type != "cuda":
-            raise ProbeError("only a GPU has a power limit to measure")
         dims = task["signature"]["dims"]
         width, wide = dims["hidden_size"], dims["intermediate_size"]
 
@@ -111,6 +109,8 @@ class LoadBench(Bench):
         return call
 
     def warm_up(self) -> list[str]:
+        if timing.device().type != "cuda":
+            raise ProbeError("only a GPU has a power limit to measure")
         return [name for size in SIZES for name in timing.kernel_names(self._layer(size))]
 
     def sweep(self) -> Sweep:

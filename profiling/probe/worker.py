@@ -47,10 +47,13 @@ def _measured(task: Json, sweep: Sweep, seconds: float, kernels: list[str]) -> J
 def _bench(task: Json, share: Json) -> Iterator[Bench]:
     import torch
 
+    from profiling.probe.load_bench import LoadBench
     from profiling.probe.program_bench import ProgramBench
 
     with torch.no_grad():
-        if _needs_no_engine(task):
+        if task["recipe"]["kind"] == "load":
+            yield LoadBench(task)
+        elif _needs_no_engine(task):
             yield ProgramBench(task)
         else:
             config = share["models"][task["model"]]
