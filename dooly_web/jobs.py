@@ -35,9 +35,9 @@ class JobSpec(Input):
     def sweep_limits(self) -> dict[str, int]:
         args = self.config.engine_args
         served = {
-            "tokens": args.max_num_batched_tokens,
-            "requests": args.max_num_seqs,
-            "context": args.max_model_len,
+            "tokens": args.own("max_num_batched_tokens"),
+            "requests": args.own("max_num_seqs"),
+            "context": args.own("max_model_len"),
         }
         usual = {name: max(limit, served[name] or 0) for name, limit in DEFAULT_LIMITS.items()}
         return usual | self.limits.as_json()

@@ -121,7 +121,7 @@ REST_FRAMEWORK = {
 }
 SPECTACULAR_SETTINGS = {
     "TITLE": "Dooly",
-    "DESCRIPTION": "Predicts vLLM's latency. Times are milliseconds unless a name ends in `_s`.",
+    "DESCRIPTION": "Predicts LLM serving latency. Times are in ms unless a name ends in `_s`.",
     "VERSION": "1",
     "COMPONENT_SPLIT_REQUEST": True,
     "OAS_VERSION": "3.1.0",

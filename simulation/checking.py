@@ -1,15 +1,17 @@
 """Says of a configuration, before it runs, whether it is measured, estimated or impossible."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from dooly_web.errors import describe
-from profiling.latency.configuration import ATTENTION_BACKENDS, Configuration
+from profiling.latency.configuration import Configuration
+from profiling.latency.engines import ENGINES, VLLM, engine_named
 from profiling.latency.errors import CannotAnswer, TraceNeeded
 from profiling.latency.models import Gpu, ServedModel, revision
 from simulation.config import Config
-from simulation.costing import availability
+from simulation.costing import availability, with_default_backend
 from simulation.deployment import profiled_configuration, resolve
 
 
@@ -26,12 +28,13 @@ def check(config: Config) -> dict[str, Any]:
     return {"status": found.status, "reason": found.reason, "field": None, "config": filled}
 
 
-def choices() -> dict[str, list[Any]]:
+def choices(engine: str = VLLM.name) -> dict[str, list[Any]]:
     """The values that the page offers for each main setting."""
     return {
         "model": list(ServedModel.objects.values_list("name", flat=True)),
         "gpu": list(Gpu.objects.values_list("name", flat=True)),
-        "attention_backend": list(ATTENTION_BACKENDS),
+        "engine": list(ENGINES),
+        "attention_backend": list(engine_named(engine).backends),
         "tensor_parallel_size": [1, 2, 4, 8],
     }
 
@@ -40,13 +43,21 @@ def alternatives(config: Config) -> dict[str, dict[str, str]]:
     """The status of each choice, the other settings being equal."""
     statuses: dict[str, dict[str, str]] = {}
     with suppress(CannotAnswer):
-        current, now = vars(profiled_configuration(config)), revision()
-        for setting, values in choices().items():
+        current, now = profiled_configuration(config), revision()
+        for setting, values in choices(config.engine).items():
             statuses[setting] = {
-                str(value): _status(Configuration(**current | {setting: value}), now)
-                for value in values
+                str(value): _status(_with(current, setting, value), now) for value in values
             }
     return statuses
+
+
+def _with(current: Configuration, setting: str, value: Any) -> Configuration:
+    if setting != "engine" or value == current.engine:
+        return replace(current, **{setting: value})
+    shared = {
+        name: getattr(current, name) for name in ("tensor_parallel_size", "dtype", "sampling")
+    }
+    return with_default_backend(Configuration.of(current.model, current.gpu, value, **shared))
 
 
 @lru_cache(maxsize=4096)

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from profiling.latency.engines import VLLM, Engine
 from simulation.core.result import Result
-from simulation.core.settings import SchedulerSettings
+from simulation.starting.started import Settings
 
 PARTS = {
     "linear": "linear layers",
@@ -79,18 +80,21 @@ def _busy_ms(result: Result) -> float:
 
 def bottleneck(
     result: Result,
-    settings: SchedulerSettings,
+    settings: Settings,
     metrics: Mapping[str, Any],
     shares: Mapping[str, float],
+    engine: Engine = VLLM,
 ) -> str:
     """A sentence or two."""
     if not metrics["completed"]:
-        return "No request fits within max_model_len."
+        return f"No request fits within {engine.setting('max_model_len')}."
     had_a_queue = result.timeline.waiting.max() >= 1
     if count := metrics["preemptions"]:
-        limit = f"KV cache: {count:,} preemption{'s' if count > 1 else ''}"
+        event = "preemption" if engine == VLLM else "retraction"
+        limit = f"KV cache: {count:,} {event}{'s' if count > 1 else ''}"
     elif had_a_queue and result.peak_running >= settings.max_num_seqs:
-        limit = f"max_num_seqs: {settings.max_num_seqs:,} ran at once while others waited"
+        name = engine.setting("max_num_seqs")
+        limit = f"{name}: {settings.max_num_seqs:,} ran at once while others waited"
     elif had_a_queue and _cache_was_full(result, settings):
         limit = "KV cache: requests waited for free blocks"
     elif shares["host"] > 0.3:
@@ -105,7 +109,7 @@ def bottleneck(
     return f"{overload if metrics['overloaded'] else ''}Limited by {limit}."
 
 
-def _cache_was_full(result: Result, settings: SchedulerSettings) -> bool:
+def _cache_was_full(result: Result, settings: Settings) -> bool:
     """Whether it ever lacked room for an average prompt."""
     prompt_blocks = result.input_tokens[~result.rejected].mean() / settings.block_size
     return bool(result.peak_used_blocks + prompt_blocks >= settings.num_gpu_blocks)

@@ -13,7 +13,7 @@ from dooly_web.errors import BadInput
 from profiling.latency.errors import CannotAnswer, TraceNeeded
 from profiling.latency.tracing import ensure_trace, find_trace
 from simulation import bands, diagnosis
-from simulation.config import Config
+from simulation.config import Config, EngineArgs
 from simulation.core.costs import StepCosts
 from simulation.core.metrics import summarize
 from simulation.core.result import Result
@@ -26,6 +26,7 @@ REQUEST_COLUMNS = ("ttft_ms", "tpot_ms", "e2e_ms")
 QUICK_EFFORT = 10_000_000
 MOST_EFFORT = 20_000_000_000
 BAND_REPLICAS = 16
+LEAST_USUAL_CHUNK = 2048
 
 Progress = Callable[[float], None]
 
@@ -41,7 +42,10 @@ class Prediction:
     def as_json(self) -> dict[str, Any]:
         deployment = self.deployment
         shares = diagnosis.time_shares(self.result, self.report.signatures)
-        bottleneck = diagnosis.bottleneck(self.result, deployment.settings, self.metrics, shares)
+        engine = deployment.config.engine_args.ENGINE
+        bottleneck = diagnosis.bottleneck(
+            self.result, deployment.settings, self.metrics, shares, engine
+        )
         return {
             "config": deployment.config.model_dump(mode="json"),
             "source": self.report.source,
@@ -59,8 +63,7 @@ class Prediction:
         if rejected := self.metrics["rejected"]:
             yield (
                 f"{rejected:,} of {len(self.result.rejected):,} requests were rejected as too "
-                f"long (max_model_len is {self.deployment.settings.max_model_len:,}), and are "
-                "left out of the latencies."
+                f"long ({self.deployment.length_limit}), and are left out of the latencies."
             )
         if self.metrics["overloaded"]:
             yield "TTFT depends on the number of requests, because the run is overloaded."
@@ -150,7 +153,10 @@ def with_fleet(deployment: Deployment, **fleet: Any) -> Deployment:
 def effort(config: Config, workload: Workload) -> NDArray[np.int64]:
     """What each request costs to simulate: a unit for each token generated and block filled."""
     args = config.engine_args
-    chunks = (args.block_size, args.max_num_batched_tokens, args.long_prefill_token_threshold)
+    if isinstance(args, EngineArgs):
+        chunks = [args.block_size, args.max_num_batched_tokens, args.long_prefill_token_threshold]
+    else:  # It does no work for each page.
+        chunks = [max(args.chunked_prefill_size or 0, 0), LEAST_USUAL_CHUNK]
     return workload.output_tokens + workload.input_tokens // min(filter(None, chunks)) + 20
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from profiling.latency import snapshot as snapshots
 from profiling.latency import support
-from profiling.latency.configuration import ATTENTION_BACKENDS, Configuration
+from profiling.latency.configuration import Configuration
+from profiling.latency.engines import engine_named, release
 from profiling.latency.errors import CannotAnswer, TraceNeeded
 from profiling.latency.formats import Operation
 from profiling.latency.models import Gpu, Signature, Trace
@@ -39,8 +40,9 @@ class Coverage:
             names = ", ".join(str(operation.signature) for operation in lacking[:3])
             more = f" and {len(lacking) - 3} more" if len(lacking) > 3 else ""
             only_http = all(operation.stage in HTTP_STAGES for operation in lacking)
+            engine = release(self.trace.engine)
             raise CannotAnswer(
-                f"Nothing measured can stand for {names}{more}. "
+                f"Nothing measured can stand for {names}{more} with {engine}. "
                 f"Measure them with: {self.configuration.profile_command()}",
                 "front_end" if only_http else "config",
             )
@@ -58,15 +60,19 @@ def _cover(configuration: Configuration, snapshot: Snapshot) -> Coverage:
         trace = find_trace(configuration)
         return trace, trace.operations_with(configuration.settings)
 
-    gpu = snapshot.gpu(configuration.gpu)
-    cpu = configuration.host_cpu
-    if cpu and cpu not in snapshot.host_cpus:
-        known = "; ".join(snapshot.host_cpus) or "none"
-        raise CannotAnswer(f"That CPU has not been profiled. These have: {known}.", "host_cpu")
-    key = ("trace", replace(configuration, gpu="", host_cpu=""))
+    gpu, engine = snapshot.gpu(configuration.gpu), engine_named(configuration.engine)
+    cpu, cpus = configuration.host_cpu, snapshot.host_cpus_of(engine.name)
+    if cpu and cpu not in cpus:
+        raise CannotAnswer(
+            f"That CPU has not been profiled with {engine.title}. "
+            f"These have: {'; '.join(cpus) or 'none'}.",
+            "host_cpu",
+        )
+    versions = snapshot.versions(engine.name, gpu.name)
+    key = ("trace", replace(configuration, gpu="", host_cpu=""), versions)
     trace, operations = snapshot.remember(key, load)
     support.check(configuration, gpu, trace, operations)
-    if configuration.block_size != Configuration.block_size:  # Its signatures need pages too.
+    if configuration.block_size != engine.block_size:  # Its signatures need pages too.
         trace.signatures.add(*Signature.store(operations))
     place = Place(gpu.name, trace.engine, trace.engine_version)
     found = [(operation, find_origin(snapshot, operation, place, cpu)) for operation in operations]
@@ -76,10 +82,10 @@ def _cover(configuration: Configuration, snapshot: Snapshot) -> Coverage:
 
 
 def with_default_backend(configuration: Configuration) -> Configuration:
-    """With the attention backend that vLLM picks: the GPU's first choice that can run it."""
+    """With the attention backend that the engine picks: the GPU's first choice that can run it."""
     snapshot = snapshots.current()
-    first = snapshot.gpu(configuration.gpu).default_attention_backend
-    choices = [replace(configuration, attention_backend=b) for b in (first, *ATTENTION_BACKENDS)]
+    backends = support.preferred_backends(configuration.engine, snapshot.gpu(configuration.gpu))
+    choices = [replace(configuration, attention_backend=backend) for backend in backends]
     for choice in choices:
         with suppress(CannotAnswer):
             return coverage_of(choice, snapshot).configuration

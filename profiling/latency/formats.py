@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from profiling.latency.errors import BadData
+from profiling.probe.batches import reach
 
 FORMAT_VERSION = 1
 HASH_VERSION = 1
@@ -253,13 +254,7 @@ def parse_versioned(kind: type[R], name: str, data: Any) -> R:
 
 
 def _reach(at: dict[str, Any]) -> dict[str, int]:
-    if "batch" not in at:
-        return at
-    return {
-        "tokens": sum(scheduled * count for _, scheduled, count in at["batch"]),
-        "requests": sum(count for _, _, count in at["batch"]),
-        "context": max(computed + scheduled for computed, scheduled, _ in at["batch"]),
-    }
+    return reach(at["batch"]) if "batch" in at else at
 
 
 def _first_cause(error: ValidationError) -> str:

@@ -154,6 +154,7 @@ def _copy_traces_of_twin(model: ServedModel) -> None:
     if twin is None:
         return
     model.status, model.default_dtype = twin.status, twin.default_dtype
+    model.other_default_dtypes = twin.other_default_dtypes
     for trace in twin.traces.all():
         signatures = list(trace.signatures.all())
         trace.pk, trace._state.adding, trace.model, trace.shipped = None, True, model, False

@@ -14,7 +14,9 @@ from profiling.latency.configuration import (
     VARIANTS,
     Configuration,
     combinations,
+    variants,
 )
+from profiling.latency.engines import VLLM
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.formats import Operation, Subject
 
@@ -87,6 +89,9 @@ class ServedModel(models.Model):
         default=dict, blank=True, help_text="Why the engine refused other settings, by setting."
     )
     default_dtype = models.CharField(max_length=200, blank=True, help_text="What auto means.")
+    other_default_dtypes = models.JSONField(
+        default=dict, blank=True, help_text="What auto means to engines other than vLLM."
+    )
     shipped = models.BooleanField(default=False)
 
     class Meta:
@@ -115,6 +120,11 @@ class ServedModel(models.Model):
         close = close[:3] or difflib.get_close_matches(wanted, names)
         return f" Did you mean {' or '.join(names[known] for known in close)}?" if close else ""
 
+    def auto_dtype(self, engine: str) -> str:
+        """Empty until that engine has chosen one. Engines differ over float32 checkpoints."""
+        others = self.other_default_dtypes
+        return self.default_dtype if engine == VLLM.name else others.get(engine, "")
+
     @transaction.atomic
     def add_trace(
         self, record: formats.TraceRecord, *, auto_dtype: bool, shipped: bool = False
@@ -124,15 +134,18 @@ class ServedModel(models.Model):
         values |= {name: round(size) for name, size in values.pop("memory").items()}
         key = {name: values.pop(name) for name in Trace.KEY}
         trace, _ = self.traces.update_or_create(**key, defaults=values | {"shipped": shipped})
-        variants = [
+        values = variants(record.engine)
+        listed = [
             _with_settings(operation, settings)
             for operation in record.operations
-            for settings in combinations({name: VARIANTS[name] for name in operation.varies_with})
+            for settings in combinations({name: values[name] for name in operation.varies_with})
         ]
-        trace.signatures.set(Signature.store(variants))
+        trace.signatures.set(Signature.store(listed))
         self.status, self.error = self.Status.TRACED, ""
-        if auto_dtype:
+        if auto_dtype and record.engine == VLLM.name:
             self.default_dtype = record.dtype
+        elif auto_dtype:
+            self.other_default_dtypes[record.engine] = record.dtype
         self.save()
         return trace
 
@@ -180,6 +193,15 @@ class Trace(models.Model):
 
     def __str__(self) -> str:
         return f"{self.model} on {self.engine} {self.engine_version}"
+
+    def configuration(self, gpu: str, **settings: Any) -> Configuration:
+        """One that runs this trace."""
+        own = {
+            "tensor_parallel_size": self.tensor_parallel_size,
+            "enforce_eager": self.enforce_eager,
+            "dtype": "auto" if self.dtype == self.model.auto_dtype(self.engine) else self.dtype,
+        }
+        return Configuration.of(self.model.name, gpu, self.engine, **own | settings)
 
     def operations_with(self, settings: Mapping[str, Any]) -> list[Operation]:
         """The operations with these settings filled in, one per signature and stage."""
@@ -289,9 +311,10 @@ class Sweep(models.Model):
 
     def was_made_for(self, configuration: Configuration) -> bool:
         """A sweep that names no settings counts as made for the plainest that run it."""
-        if (self.profiled_for, self.run.gpu.name) != (configuration.model, configuration.gpu):
+        asked = configuration.model, configuration.gpu, configuration.engine
+        if (self.profiled_for, self.run.gpu.name, self.run.engine) != asked:
             return False
-        plain = Configuration(configuration.model, configuration.gpu).settings
+        plain = Configuration.of(*asked).settings
         implied = {name: value for name, value in self.signature.attrs.items() if name in VARIANTS}
         return (self.settings or plain | implied).items() <= configuration.settings.items()
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from profiling.latency import formats, snapshot
+from profiling.latency import formats, lending, snapshot
 from profiling.latency.configuration import DEFAULT_LIMITS, Configuration
+from profiling.latency.engines import release
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.formats import Operation, SignatureFields
 from profiling.latency.models import Gpu, ServedModel, Sweep, Trace
-from profiling.latency.snapshot import covers, reach
+from profiling.latency.snapshot import Place, Snapshot, covers, reach
 from profiling.latency.tracing import find_trace
 
 
@@ -22,6 +23,8 @@ class Task:
     limits: dict[str, int]
     covered: dict[str, int] | None  # What is stored already; only the rest is measured.
     expected_seconds: float | None
+    # Another engine has measured it with these. A host that has the same ones may skip it.
+    unless_libraries: lending.Libraries | None = None
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -69,8 +72,12 @@ class Plan:
             "engine": self.engine,
             "engine_version": self.engine_version,
             "models": {task.model.name: task.model.config for task in self.tasks.values()},
-            "tasks": [task.as_json() for task in self.tasks.values()],
+            "tasks": [task.as_json() | _condition(task) for task in self.tasks.values()],
         }
+
+
+def _condition(task: Task) -> dict[str, Any]:
+    return {"unless_libraries": task.unless_libraries} if task.unless_libraries else {}
 
 
 def on_one_gpu(operation: Operation) -> bool:
@@ -101,7 +108,8 @@ def make_plan(
     if len(targets) > 1:
         raise CannotAnswer(f"One plan cannot hold both {' and '.join(sorted(targets))}.")
     plan = Plan(Gpu.named(configurations[0].gpu), traces[0].engine, traces[0].engine_version)
-    recorded = snapshot.current().sweeps
+    known, place = snapshot.current(), Place(plan.gpu.name, plan.engine, plan.engine_version)
+    recorded = known.sweeps
     stored: dict[str, list[Sweep]] = {}
     for sweep in [] if fresh else recorded:
         run = sweep.run
@@ -119,8 +127,12 @@ def make_plan(
             signature = operation.signature
             needed = needed_limits(signature, trace, limits)
             sweeps, planned = stored.get(signature.id), plan.tasks.get(signature.id)
+            lent = [] if fresh or sweeps else _lent(known, place, signature.id, needed)
             if sweeps and covers(reach(sweeps), needed):
                 account.reused.append((operation, sweeps[0].profiled_for))
+            elif lent and place in known.gpu_pools:
+                engine = release(lent[0].run.engine, lent[0].run.engine_version)
+                account.reused.append((operation, f"{lent[0].profiled_for} with {engine}"))
             elif planned and covers(planned.limits, needed):
                 account.reused.append((operation, planned.model.name))
             elif wanted(operation):
@@ -129,11 +141,25 @@ def make_plan(
                 covered = {name: reach(sweeps).get(name, 0) for name in own} if sweeps else None
                 seconds = _typical_seconds(signature, recorded)
                 task = Task(operation, trace.model, configuration, own, covered, seconds)
+                task.unless_libraries = lending.libraries_of(sweep.run for sweep in lent)
                 plan.tasks[signature.id] = task
                 account.new.append(task)
             else:
                 account.left_out.append(operation)
     return plan
+
+
+def _lent(known: Snapshot, place: Place, key: str, needed: Mapping[str, int]) -> list[Sweep]:
+    """Another engine's sweeps that serve this one or, if it has never run here, that may."""
+    if place in known.gpu_pools:
+        offers = [pool.sweeps] if (pool := known.gpu_pools[place].get(key)) else []
+    else:
+        offers = [
+            lending.lendable(pool.sweeps, lending.libraries_of([pool.sweeps[-1].run]))
+            for other, pools in known.gpu_pools.items()
+            if other.device == place.device and (pool := pools.get(key))
+        ]
+    return next((sweeps for sweeps in offers if sweeps and covers(reach(sweeps), needed)), [])
 
 
 def _own_limits(trace: Trace, limits: Mapping[str, int]) -> dict[str, int]:

@@ -1,11 +1,13 @@
 """The GPU time that sharing signatures saved, from the recorded time of each sweep."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from profiling.latency.configuration import ATTENTION_BACKENDS, Configuration
+from profiling.latency.configuration import Configuration
 from profiling.latency.coverage import coverage_of
+from profiling.latency.engines import ENGINES, release
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.models import Sweep, Trace
 from profiling.latency.planner import needed_limits
@@ -21,6 +23,8 @@ class Row(NamedTuple):
     new_signatures: int
     afresh_seconds: float
     new_seconds: float
+    engine: str = ""  # With its version.
+    lenders: tuple[tuple[str, int], ...] = ()  # Other engines, with a count of signatures each.
 
 
 @dataclass
@@ -60,21 +64,25 @@ def reuse_among(configurations: Iterable[Configuration], snapshot: Snapshot) -> 
         signatures = {sweep.signature_id for sweep in sweeps}
         unseen = signatures - reuse.signatures
         reuse.signatures |= signatures
-        reuse.rows.append(
-            Row(configuration, len(signatures), len(unseen), _seconds(sweeps), _seconds(new))
-        )
+        trace = coverage_of(configuration, snapshot).trace
+        engine = release(trace.engine, trace.engine_version)
+        made_with = {s.signature_id: release(s.run.engine, s.run.engine_version) for s in sweeps}
+        lenders = Counter(each for each in made_with.values() if each != engine)
+        figures = len(signatures), len(unseen), _seconds(sweeps), _seconds(new)
+        reuse.rows.append(Row(configuration, *figures, engine, tuple(lenders.items())))
     return reuse
 
 
 def traced_configurations(gpu: str) -> list[Configuration]:
-    """Every traced model, with each backend, at each tensor-parallel size."""
+    """Every traced model, with each engine and backend, at each tensor-parallel size."""
     traces = Trace.objects.filter(enforce_eager=False).order_by("model__name", "id")
     return [
-        Configuration(name, gpu, engine, backend, size)
-        for name, engine, size in dict.fromkeys(
-            traces.values_list("model__name", "engine", "tensor_parallel_size")
+        Configuration.of(name, gpu, engine, attention_backend=backend, tensor_parallel_size=size)
+        for engine in ENGINES
+        for name, size in dict.fromkeys(
+            traces.filter(engine=engine).values_list("model__name", "tensor_parallel_size")
         )
-        for backend in ATTENTION_BACKENDS
+        for backend in ENGINES[engine].backends
     ]
 
 

@@ -9,10 +9,12 @@ from typing import Any
 from django.db import transaction
 
 from profiling.latency import formats
+from profiling.latency.engines import ENGINES, release
 from profiling.latency.files import read_text
 from profiling.latency.gpu_catalog import GPUS
 from profiling.latency.models import Gpu, Run, ServedModel, Stamp, Sweep
 from profiling.latency.results import Importer
+from profiling.latency.tracing import PLAIN
 
 DATA = Path(__file__).parent / "data"
 
@@ -20,7 +22,7 @@ DATA = Path(__file__).parent / "data"
 def load(folder: Path | None = None) -> None:
     """Bring the database up to date with the shipped files. Quick when they have not changed."""
     folder = folder or DATA
-    models = list(folder.glob("models.jsonl.xz"))
+    models = [*folder.glob("models.jsonl.xz"), *sorted(folder.glob("models-*.jsonl.xz"))]
     measurements = sorted(folder.glob("measurements/*.jsonl.xz"))
     _when_changed("gpus", formats.digest(GPUS), load_gpus)
     _when_changed("models", _digest(models), lambda: _load_models(models))
@@ -50,10 +52,17 @@ def load_gpus() -> None:
 
 
 def _load_models(paths: list[Path]) -> None:
+    """models.jsonl.xz is vLLM's, and models-ENGINE.jsonl.xz another engine's."""
+    entries: dict[str, dict[str, Any]] = {}
     for path in paths:
-        for line in read_text(path).split("\n"):
-            if line.strip():
-                _load_model(json.loads(line))
+        engine = path.name.removesuffix(".jsonl.xz").partition("-")[2]
+        for line in map(json.loads, filter(str.strip, read_text(path).split("\n"))):
+            entry = entries.setdefault(line["name"], line | {"traces": [], "refusals": {}})
+            entry["traces"] += line.get("traces", [])
+            if engine and "error" in line:
+                entry["refusals"][release(engine)] = line["error"]
+    for entry in entries.values():
+        _load_model(entry)
 
 
 def _load_model(entry: dict[str, Any]) -> None:
@@ -67,12 +76,18 @@ def _load_model(entry: dict[str, Any]) -> None:
     else:
         return  # The user has given this name to a model of their own.
     model.config = entry["config"]
+    others = {key: why for key, why in model.refusals.items() if key not in map(release, ENGINES)}
+    model.refusals = others | entry["refusals"]
+    if "error" in entry and entry["traces"]:  # Only another engine can run it.
+        model.refusals[PLAIN] = entry["error"]
     if "error" in entry and not model.traces.exists():
         model.status, model.error = ServedModel.Status.FAILED, entry["error"]
     model.save()
-    for index, trace in enumerate(entry.get("traces", [])):
+    engines: set[str] = set()
+    for trace in entry["traces"]:
         record = formats.parse_versioned(formats.TraceRecord, "dooly-trace", trace)
-        model.add_trace(record, auto_dtype=index == 0, shipped=True)
+        model.add_trace(record, auto_dtype=record.engine not in engines, shipped=True)
+        engines.add(record.engine)
 
 
 def _load_measurements(paths: list[Path]) -> None:

@@ -1,11 +1,12 @@
 """What the database holds at one revision, in memory, with everything worked out from it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+from profiling.latency import lending
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.fits import Point
 from profiling.latency.formats import Subject
@@ -88,6 +89,17 @@ class Snapshot:
                 pools[sweep.signature_id] = Pool(sweep.signature.subject, place)
             pools[sweep.signature_id].sweeps.append(sweep)
             self.runs[place].add(run)
+        self._lend()
+
+    def _lend(self) -> None:
+        """Give each place what it lacks and may borrow. Such a pool keeps its own `place`."""
+        own = {place: list(pools.values()) for place, pools in self.gpu_pools.items()}
+        for place, pools in self.gpu_pools.items():
+            libraries = lending.libraries_of(self.runs[place])
+            for pool in (p for other in own if other.device == place.device for p in own[other]):
+                key = pool.sweeps[0].signature_id
+                if key not in pools and (sweeps := lending.lendable(pool.sweeps, libraries)):
+                    pools[key] = Pool(pool.subject, pool.place, sweeps)
 
     def gpu(self, name: str) -> Gpu:
         return self.gpus.get(name) or Gpu.named(name)
@@ -95,6 +107,19 @@ class Snapshot:
     @property
     def host_cpus(self) -> list[str]:
         return sorted({place.device for place in self.host_pools})
+
+    def host_cpus_of(self, engine: str) -> list[str]:
+        return sorted({place.device for place in self.host_pools if place.engine == engine})
+
+    def versions(self, engine: str, gpu: str) -> tuple[str, ...]:
+        """The measured versions of an engine: the best known on this GPU first, then elsewhere."""
+        here: Counter[str] = Counter()
+        anywhere: Counter[str] = Counter()
+        for place, pools in self.gpu_pools.items():
+            if place.engine == engine:
+                anywhere[place.engine_version] += len(pools)
+                here[place.engine_version] += len(pools) * (place.device == gpu)
+        return tuple(sorted(anywhere, key=lambda each: (-here[each], -anywhere[each])))
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
         """`make()`, kept for as long as this revision lasts. Two threads may both call it."""

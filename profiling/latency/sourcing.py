@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from profiling.latency import collectives, fits, neighbours, roofline
 from profiling.latency.carrying import carry
+from profiling.latency.engines import VLLM
 from profiling.latency.estimation import Estimator, launch_points
 from profiling.latency.fits import Point
 from profiling.latency.formats import Subject
@@ -84,13 +85,13 @@ class _Finder:
         for group in (alike, places):
             for place in group:
                 if pool := stored[place].get(self.id):
-                    return self.carried(pool)
+                    return self.carried(pool, place)
             for place in group:
                 if pools := neighbours.of_same_operation(self.subject, stored[place].values()):
-                    return self.from_same_operation(pools)
+                    return self.from_same_operation(pools, place)
         for place in places:
             if pools := neighbours.of_same_kind(self.subject, stored[place].values()):
-                return self.estimated(pools, "other operations", ERROR_UNCHECKED)
+                return self.estimated(pools, place, "other operations", ERROR_UNCHECKED)
         return None
 
     def on_host(self, cpu: str) -> Origin | None:
@@ -146,9 +147,10 @@ class _Finder:
         return Origin(self.subject, self.gpu, source, basis, gather, **more)
 
     def measured(self, pool: Pool) -> Origin:
+        lent = " It is the same kernel with the same torch and CUDA."
         return self.origin(
             MEASURED,
-            f"Measured on {self.where(pool.place)}.",
+            f"Measured on {self.where(pool.place)}.{lent * (pool.place[1:] != self.place[1:])}",
             lambda: Evidence(pool.points, pool.reach, 0.0),
             pool=pool,
             facts=pool.facts,
@@ -161,28 +163,32 @@ class _Finder:
             (IMPORTED, ERROR_IMPORTED) if figures.exact else (ESTIMATED, ERROR_UNCHECKED)
         )
         basis = f"{source.capitalize()} from {figures}."
+        if self.place.engine != VLLM.name:
+            basis += " This engine's own all-reduce may differ."
         return self.origin(source, basis, lambda: Evidence(figures.points(), {}, error))
 
-    def carried(self, pool: Pool) -> Origin:
+    def carried(self, pool: Pool, place: Place) -> Origin:
         def gather() -> Evidence:
             points = carry(
                 self.subject, pool.points, self.snapshot.gpu(pool.place.device), self.gpu
             )
-            return Evidence(points, pool.reach, self.carry_error(pool.place))
+            return Evidence(points, pool.reach, self.carry_error(place))
 
         basis = f"Carried over from {self.where(pool.place)}."
         return self.origin(ESTIMATED, basis, gather, pool=pool, facts=pool.facts)
 
-    def from_same_operation(self, pools: Sequence[Pool]) -> Origin:
+    def from_same_operation(self, pools: Sequence[Pool], place: Place) -> Origin:
         """How well neighbours predict each other says nothing of a kernel that none of them ran."""
         setting = "kv_cache_dtype"
         own, theirs = (s.signature.attrs.get(setting) for s in (self.subject, pools[0].subject))
         if own == theirs:
-            return self.estimated(pools, "the same operation")
-        return self.estimated(pools, f"the same operation with another {setting}", ERROR_UNCHECKED)
+            return self.estimated(pools, place, "the same operation")
+        kin = f"the same operation with another {setting}"
+        return self.estimated(pools, place, kin, ERROR_UNCHECKED)
 
-    def estimated(self, pools: Sequence[Pool], kin: str, least_error: float = 0.0) -> Origin:
-        place = pools[0].place
+    def estimated(
+        self, pools: Sequence[Pool], place: Place, kin: str, least_error: float = 0.0
+    ) -> Origin:
         source = self.snapshot.gpu(place.device)
         nearest = neighbours.nearest(self.subject.signature, pools)
 
@@ -198,7 +204,8 @@ class _Finder:
             return Evidence(carry(self.subject, points, source, self.gpu), limits, error)
 
         count = f"{len(pools)} signature{'s' * (len(pools) > 1)}"
-        basis = f"Estimated from {count} of {kin}, measured on {self.where(place)}."
+        where = " and on ".join(map(self.where, dict.fromkeys(pool.place for pool in pools)))
+        basis = f"Estimated from {count} of {kin}, measured on {where}."
         return self.origin(ESTIMATED, basis, gather, facts=self.scaled_facts(nearest))
 
     def scaled_facts(self, neighbour: Pool) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from profiling.latency.configuration import ATTENTION_BACKENDS, Configuration, combinations
+from profiling.latency.engines import SGLANG
 
 PAPER_MODELS = (
     "meta-llama/Meta-Llama-3.1-8B",
@@ -28,10 +29,11 @@ OTHER_MODELS = (
     "google/gemma-2-9b",
 )
 LARGE_MODELS = ("meta-llama/Meta-Llama-3.1-70B", "mistralai/Mixtral-8x7B-v0.1", "Qwen/Qwen3-32B")
+SGLANG_MODELS = ("meta-llama/Meta-Llama-3.1-8B", "Qwen/Qwen2.5-7B", "Qwen/Qwen3-8B")
 
 
 def _each(gpu: str, **choices: Iterable[Any]) -> list[Configuration]:
-    return [Configuration(gpu=gpu, **chosen) for chosen in combinations(choices)]
+    return [Configuration.of(gpu=gpu, **chosen) for chosen in combinations(choices)]
 
 
 def paper(gpu: str) -> list[Configuration]:
@@ -53,4 +55,13 @@ def shipped(gpu: str) -> list[Configuration]:
     return list(dict.fromkeys(configurations))
 
 
-SUITES: Mapping[str, Callable[[str], list[Configuration]]] = {"paper": paper, "shipped": shipped}
+def sglang(gpu: str) -> list[Configuration]:
+    """Three models on SGLang's three attention backends."""
+    return _each(gpu, engine=[SGLANG.name], model=SGLANG_MODELS, attention_backend=SGLANG.backends)
+
+
+SUITES: Mapping[str, Callable[[str], list[Configuration]]] = {
+    "paper": paper,
+    "shipped": shipped,
+    "sglang": sglang,
+}

@@ -1,8 +1,9 @@
-"""What vLLM refuses to run on a GPU, whatever the workload."""
+"""What an engine refuses to run on a GPU, whatever the workload."""
 
 from collections.abc import Sequence
 
 from profiling.latency.configuration import Configuration
+from profiling.latency.engines import SGLANG, VLLM, engine_named
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.formats import Operation, SignatureFields
 from profiling.latency.gpu_catalog import GIB
@@ -10,6 +11,16 @@ from profiling.latency.models import Gpu, Trace
 
 AMPERE, ADA, HOPPER = 80, 89, 90
 FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
+
+
+def preferred_backends(engine: str, gpu: Gpu) -> list[str]:
+    """The engine's backends, its first choice on this GPU first."""
+    backends = engine_named(engine).backends
+    if engine == VLLM.name:
+        return list(dict.fromkeys([gpu.default_attention_backend, *backends]))
+    # On Blackwell SGLang prefers trtllm_mha, which is not modelled.
+    is_hopper = gpu.compute_capability // 10 == HOPPER // 10
+    return list(backends) if is_hopper else [*backends[1:], backends[0]]
 
 
 def check(
@@ -28,10 +39,28 @@ def check(
         return
     if gpu.compute_capability < AMPERE:
         raise CannotAnswer(f"{gpu} is older than compute capability 8.0: not modelled.", "gpu")
-    _check_cache(configuration, gpu, trace)
+    if configuration.engine == SGLANG.name:
+        _check_sglang(configuration, gpu, trace)
+    else:
+        _check_cache(configuration, gpu, trace)
     for operation in operations:
         if operation.signature.axis == "batch":
             _check_attention(operation.signature, configuration.attention_backend, gpu)
+
+
+def _check_sglang(configuration: Configuration, gpu: Gpu, trace: Trace) -> None:
+    backend, capability = configuration.attention_backend, gpu.compute_capability
+    if backend == "fa3" and capability // 10 > HOPPER // 10:
+        raise CannotAnswer(
+            f"SGLang's fa3 does not run on {gpu}. Use flashinfer or triton.", "attention_backend"
+        )
+    lacks_fp8 = {"fa3": capability < HOPPER or trace.dtype == "float16", "triton": capability < ADA}
+    if configuration.kv_cache_dtype == "fp8" and lacks_fp8.get(backend):
+        raise CannotAnswer(
+            f"{backend} has no fp8 KV cache for a {trace.dtype} model on {gpu}. "
+            "Use flashinfer, or kv_cache_dtype=auto.",
+            "kv_cache_dtype",
+        )
 
 
 def _check_cache(configuration: Configuration, gpu: Gpu, trace: Trace) -> None:
@@ -66,8 +95,14 @@ def _check_attention(signature: SignatureFields, backend: str, gpu: Gpu) -> None
         "FLASH_ATTN": size % 8 == 0 and size <= (512 if capability >= HOPPER else 256),
         "FLASHINFER": size in FLASHINFER_HEAD_SIZES,
         "TRITON_ATTN": size >= 32,
+        "fa3": size % 8 == 0 and size <= 256,
+        "flashinfer": size in FLASHINFER_HEAD_SIZES,
     }
-    has_sinks = {"FLASH_ATTN": capability >= HOPPER, "FLASHINFER": capability // 10 == 10}
+    has_sinks = {
+        "FLASH_ATTN": capability >= HOPPER,
+        "FLASHINFER": capability // 10 == 10,
+        "flashinfer": False,
+    }
     if not fits.get(backend, True):
         lacking = f"heads of size {size}"
     elif signature.attrs.get("sinks") and not has_sinks.get(backend, True):

@@ -8,6 +8,7 @@ from django.db.models import Q
 
 from profiling.latency import tracing
 from profiling.latency.configuration import Configuration
+from profiling.latency.engines import ENGINES
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.models import ServedModel
 
@@ -19,7 +20,7 @@ def queue_trace(model: ServedModel) -> None:
 
 
 def queue_untraced() -> None:
-    """Start again what a stop cut short, and what failed only for want of vLLM."""
+    """Start again what a stop cut short, and what failed only for want of an engine."""
     waiting = Q(status=ServedModel.Status.PENDING) | Q(error=tracing.INSTALL_HINT)
     for model in ServedModel.objects.filter(waiting):
         model.status, model.error = ServedModel.Status.PENDING, ""
@@ -35,8 +36,8 @@ def trace_model(model_id: int) -> None:
         return
     error = tracing.INSTALL_HINT
     try:
-        if tracing.can_trace():
-            tracing.ensure_trace(Configuration(model.name, gpu=""))
+        if engine := next(filter(tracing.has_engine, ENGINES), None):  # Others, when asked for.
+            tracing.ensure_trace(Configuration.of(model.name, "", engine))
     except CannotAnswer as refusal:
         error = str(refusal)
     except Exception:

@@ -2,29 +2,51 @@
 
 import atexit
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import threading
-from importlib.util import find_spec
 from pathlib import Path
 
 from django.db import transaction
 
-from profiling.latency import formats
+from profiling.latency import formats, snapshot
 from profiling.latency.configuration import Configuration
+from profiling.latency.engines import VLLM, engine_named, release
+from profiling.latency.environments import installed_version
 from profiling.latency.errors import BadData, CannotAnswer, TraceNeeded
 from profiling.latency.models import ServedModel, Trace
+from profiling.probe import engines as installed
 
 PROBE = [sys.executable, "-m", "profiling.probe"]
 TIMEOUT_S = 900
-INSTALL_HINT = "Tracing needs vLLM but no GPU. Install it with: pip install 'dooly[vllm]'"
+PLAIN = "its default settings"  # On vLLM, as a key of a model's refusals.
 
 _one_at_a_time = threading.Lock()  # A trace takes a core and over a gigabyte.
 
 
+def install_hint(engine: str) -> str:
+    known = engine_named(engine)
+    return f"Tracing needs {known.title} but no GPU. {known.install}"
+
+
+INSTALL_HINT = install_hint(VLLM.name)
+
+
 def can_trace() -> bool:
-    return find_spec("vllm") is not None
+    """With vLLM."""
+    return installed.is_offered(VLLM.name)
+
+
+def has_engine(engine: str) -> bool:
+    return can_trace() if engine == VLLM.name else installed.is_offered(engine)
+
+
+def probe_for(engine: str) -> list[str]:
+    """The command that starts the probe where this engine is."""
+    elsewhere = os.environ.get(installed.python_variable(engine))
+    return installed.probe_command(engine) if elsewhere else PROBE
 
 
 def find_trace(configuration: Configuration, *, elsewhere: bool = False) -> Trace:
@@ -32,21 +54,35 @@ def find_trace(configuration: Configuration, *, elsewhere: bool = False) -> Trac
 
     With `elsewhere` another machine will trace, so this one need not have the engine.
     """
-    model = ServedModel.named(configuration.model)
+    model, engine = ServedModel.named(configuration.model), engine_named(configuration.engine)
+    configuration.check()
     if trace := _stored(model, configuration):
         return trace
-    if model.status == ServedModel.Status.FAILED and not (
-        elsewhere and model.error == INSTALL_HINT
-    ):
+    wanted, field = _describe(configuration)
+    # Another engine, or another version, may build what the usual one could not.
+    is_usual = engine == VLLM and not configuration.engine_version
+    has_failed = model.status == ServedModel.Status.FAILED and is_usual
+    if has_failed and not (elsewhere and model.error == INSTALL_HINT):
         raise CannotAnswer(f"{model} could not be traced: {model.error}", "model")
     _check_heads_divide(model, configuration.tensor_parallel_size)
-    wanted, field = _describe(configuration)
     if reason := model.refusals.get(wanted):
         raise CannotAnswer(f"{model} cannot run with {wanted}: {reason}", field)
-    missing = f"{model} has not been traced with {wanted}."
-    if elsewhere or can_trace():
+    missing, version = f"{model} has not been traced with {wanted}.", configuration.engine_version
+    if elsewhere or has_engine(engine.name) and _is_installed(engine.name, version):
         raise TraceNeeded(missing, field)
-    raise CannotAnswer(f"{missing} {INSTALL_HINT}", field)
+    held = {*model.traces.filter(engine=engine.name).values_list("engine_version", flat=True)}
+    if version and version not in held:
+        raise CannotAnswer(
+            f"{missing} The database holds {', '.join(sorted(held)) or 'no other version'}. "
+            f"A job can trace it on a worker that has {release(engine.name, version)}.",
+            "engine_version",
+        )
+    hint = f"It needs {release(engine.name, version)}." if has_engine(engine.name) else None
+    raise CannotAnswer(f"{missing} {hint or install_hint(engine.name)}", field)
+
+
+def _is_installed(engine: str, version: str) -> bool:
+    return not version or version == installed_version(engine)
 
 
 def ensure_trace(configuration: Configuration) -> Trace:
@@ -62,24 +98,33 @@ def ensure_trace(configuration: Configuration) -> Trace:
 
 
 def _stored(model: ServedModel, configuration: Configuration) -> Trace | None:
-    return model.traces.filter(
-        engine=configuration.engine,
+    """Of several versions, the one asked for, or else the best measured, or else the first."""
+    engine, dtype = configuration.engine, configuration.dtype
+    traces = model.traces.filter(
+        engine=engine,
         tensor_parallel_size=configuration.tensor_parallel_size,
         enforce_eager=configuration.enforce_eager,
-        dtype=model.default_dtype if configuration.dtype == "auto" else configuration.dtype,
-    ).last()
+        dtype=model.auto_dtype(engine) if dtype == "auto" else dtype,
+    )
+    by_version = {trace.engine_version: trace for trace in traces.order_by("-shipped", "id")}
+    if configuration.engine_version:
+        return by_version.get(configuration.engine_version)
+    measured = snapshot.current().versions(engine, configuration.gpu) if len(by_version) > 1 else ()
+    return next((by_version[v] for v in (*measured, *by_version) if v in by_version), None)
 
 
 def _describe(configuration: Configuration) -> tuple[str, str]:
-    """The settings that shape a trace, and the first of them that is not the default."""
+    """The engine and settings that shape a trace, and the first that is not the default."""
     plain = Configuration(configuration.model, configuration.gpu)
     changed = {
-        name: getattr(configuration, name)
+        name: f"{name}={str(getattr(configuration, name)).lower()}"
         for name in ("tensor_parallel_size", "dtype", "enforce_eager")
         if getattr(configuration, name) != getattr(plain, name)
     }
-    words = " and ".join(f"{name}={str(value).lower()}" for name, value in changed.items())
-    return words or "its default settings", next(iter(changed), "model")
+    if configuration.engine != plain.engine or configuration.engine_version:
+        name = "engine_version" if configuration.engine == plain.engine else "engine"
+        changed[name] = release(configuration.engine, configuration.engine_version)
+    return " and ".join(changed.values()) or PLAIN, next(iter(changed), "model")
 
 
 def _check_heads_divide(model: ServedModel, size: int) -> None:
@@ -114,27 +159,29 @@ def store_trace(
         if output is not None:
             row.add_trace(_parse(output), auto_dtype=configuration.dtype == "auto")
             return
-        if field == "model":
+        if field == "model" and not row.traces.exists():
             row.status, row.error = ServedModel.Status.FAILED, reason
         else:
             row.refusals[wanted] = reason
         row.save()
 
 
-def trace_options(tensor_parallel_size: int, dtype: str, enforce_eager: bool) -> list[str]:
+def trace_options(
+    tensor_parallel_size: int, dtype: str, enforce_eager: bool, engine: str = VLLM.name
+) -> list[str]:
     options = [f"--tensor-parallel-size={tensor_parallel_size}", f"--dtype={dtype}"]
+    options += [] if engine == VLLM.name else [f"--engine={engine}"]
     return [*options, "--enforce-eager"] if enforce_eager else options
 
 
 def _run_probe(model: ServedModel, configuration: Configuration) -> subprocess.CompletedProcess:
-    options = trace_options(
-        configuration.tensor_parallel_size, configuration.dtype, configuration.enforce_eager
-    )
+    engine, size = configuration.engine, configuration.tensor_parallel_size
+    options = trace_options(size, configuration.dtype, configuration.enforce_eager, engine)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "config.json")
         path.write_text(json.dumps(model.config))
         try:
-            return _run([*PROBE, "trace", str(path), *options])
+            return _run([*probe_for(engine), "trace", str(path), *options])
         except subprocess.TimeoutExpired:
             raise CannotAnswer(f"Tracing {model} took over {TIMEOUT_S} s.", "model") from None
 

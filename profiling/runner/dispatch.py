@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
-from profiling.latency import formats
+from profiling.latency import formats, snapshot
 from profiling.latency.collectives import gpus_needed
 from profiling.latency.errors import CannotAnswer, TraceNeeded
 from profiling.latency.models import Gpu, ServedModel, Sweep
@@ -34,6 +34,10 @@ class Slot:
         is_posing = self.device_name == "CPU" and gpu.compute_capability > 0
         version = self.host.engines.get(job.config["engine"])
         return is_that_gpu and not is_posing and version == job.engine_version
+
+    def can_trace_for(self, job: Job) -> bool:
+        version = self.host.engines.get(job.config["engine"])
+        return bool(version) and job.configuration.engine_version in ("", version)
 
     def has_gpus_for(self, task: Task) -> bool:
         alike = sum(gpu["name"] == self.device_name for gpu in self.host.gpus)
@@ -89,9 +93,14 @@ def _trace(job: Job, queued: list[Task], every: list[Slot]) -> Iterator[tuple[Ho
         find_trace(job.configuration, elsewhere=True)
     except TraceNeeded:
         gpu = Gpu.named(job.config["gpu"])
-        able = [s for s in every if not s.busy and job.config["engine"] in s.host.engines]
+        able = [s for s in every if not s.busy and s.can_trace_for(job)]
         if able:
-            slot = max(able, key=lambda slot: slot.device_name in gpu.device_names)
+            engine = job.config["engine"]
+            usual = snapshot.current().versions(engine, gpu.name)[:1]
+            slot = max(
+                able,
+                key=lambda s: (s.device_name in gpu.device_names, s.host.engines[engine] in usual),
+            )
             yield _order(job, slot, queued, trace=TraceOrder(**queued[0].spec))
     else:
         jobs.plan(job)

@@ -10,6 +10,7 @@ from uuid import UUID
 from pydantic import Field, TypeAdapter
 
 from profiling.latency.configuration import DTYPES
+from profiling.latency.engines import ENGINES, VLLM
 from profiling.latency.formats import Count, Record
 
 HEARTBEAT_S = 2.0
@@ -80,6 +81,7 @@ class TraceOrder(Record):
     tensor_parallel_size: Count
     dtype: str = Field(pattern=f"^({'|'.join(DTYPES)})$")
     enforce_eager: bool
+    engine: str = Field(VLLM.name, pattern=f"^({'|'.join(ENGINES)})$")
 
 
 class Order(Message):

@@ -54,9 +54,10 @@ def waiting_for(job: Job) -> str | None:
         return None
     engine, name, slots = job.config["engine"], job.config["gpu"], dispatch.slots()
     if not queued[0].signature:
-        if any(engine in slot.host.engines for slot in slots):
+        if any(slot.can_trace_for(job) for slot in slots):
             return "A host to come free, to trace the model."
-        return f"A host with {engine}, to trace the model. Start `dooly worker` on one."
+        needed = f"{engine} {job.configuration.engine_version}".strip()
+        return f"A host with {needed}, to trace the model. Start `dooly worker` on one."
     gpu = Gpu.objects.filter(name=name).first()
     suitable = [slot for slot in slots if gpu and slot.suits(job, gpu)]
     if not suitable:
@@ -66,7 +67,12 @@ def waiting_for(job: Job) -> str | None:
             for version in [slot.host.engines.get(engine, "missing")]
         }
         wanted = f"A host with {name} and {engine} {job.engine_version}."
-        return f"{wanted} Start `dooly worker` on one.{''.join(sorted(found)[:5])}"
+        has_other = any(
+            gpu and slot.device_name in gpu.device_names and engine in slot.host.engines
+            for slot in slots
+        )
+        other = " A job's engine_version chooses another version." if has_other else ""
+        return f"{wanted} Start `dooly worker` on one.{''.join(sorted(found)[:5])}{other}"
     backends = {"", *(backend for slot in suitable for backend in slot.host.backends)}
     if not (able := [task for task in queued if task.backend in backends]):
         return f"A host with {name} that has the backend {queued[0].backend}."

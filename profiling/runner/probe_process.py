@@ -22,7 +22,7 @@ def run_plan(plan: Mapping[str, Any], log: IO[Any] | None = None) -> Generator[A
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "plan.json")
         path.write_text(json.dumps(plan))
-        command = [*tracing.PROBE, "run", str(path)]
+        command = [*tracing.probe_for(plan["engine"]), "run", str(path)]
         with subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log
         ) as probe:

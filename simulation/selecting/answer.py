@@ -57,7 +57,7 @@ def _why_it_fails(candidate: Candidate, ranking: Ranking) -> str:
     if rejected := candidate.shortfall.rejected:
         return verdict.too_long(rejected, longest_request(candidate.deployment.settings))
     overload = "It is overloaded. " if candidate.metrics["overloaded"] else ""
-    return overload + verdict.misses(candidate.metrics, ranking.spec.slo)
+    return (overload + verdict.misses(candidate.metrics, ranking.spec.slo)).strip()
 
 
 def _why_it_lost(candidate: Candidate, ranking: Ranking) -> str | None:
@@ -145,12 +145,12 @@ def _missing_signatures(ranking: Ranking) -> list[dict[str, Any]]:
     rest = [each for each in _contenders(ranking) if each is not first]
     weights = {first: 0.5 if rest else 1.0} if first else {}
     weights |= {each: 0.5 / len(rest) for each in rest}
-    found: dict[tuple[str, str], dict[str, Any]] = {}
+    found: dict[tuple[str, ...], dict[str, Any]] = {}
     for candidate, weight in weights.items():
         configuration = candidate.deployment.costing.configuration
         where = {"gpu": configuration.gpu, "profile_command": configuration.profile_command()}
         for row in candidate.trial["unmeasured"]:
-            key = row["id"], configuration.gpu
+            key = row["id"], configuration.gpu, configuration.engine
             total = found.setdefault(key, row | where | {"time_share": 0.0})
             total["time_share"] += weight * row["time_share"]
     notable = [row for row in found.values() if row["time_share"] >= 0.001]

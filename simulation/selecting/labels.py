@@ -3,13 +3,22 @@
 from collections.abc import Iterable
 from typing import Any
 
+from profiling.latency.engines import release
+
 Json = dict[str, Any]
 
-ALWAYS = ("gpu", "replicas", "tensor_parallel_size", "attention_backend")
+ALWAYS = (
+    "gpu",
+    "replicas",
+    "tensor_parallel_size",
+    "attention_backend",
+    "engine",
+    "engine_version",
+)
 
 
 class Labels:
-    """A label gives the hardware and the backend, and whatever else the space varies."""
+    """A label gives the hardware, the engine, its backend and whatever else the space varies."""
 
     def __init__(self, space: Json) -> None:
         axes = space | space.get("engine_args", {})
@@ -19,6 +28,7 @@ class Labels:
             if name not in (*ALWAYS, "engine_args") and len(set(values)) > 1
         ]
         self._has_replicas = "replicas" in space
+        self._has_engines = len(set(space.get("engine", ()))) > 1
 
     def hardware(self, config: Json, *, counted: bool = True) -> str:
         size = config["tensor_parallel_size"]
@@ -33,8 +43,10 @@ class Labels:
         words = [
             values[name] if name == "model" else f"{name}={str(values[name]).lower()}"
             for name in self._varied
+            if name in values
         ]
-        return " · ".join(filter(None, [config["attention_backend"], *words]))
+        engine = release(config["engine"], config["engine_version"])
+        return " · ".join(filter(None, [engine, config["attention_backend"], *words]))
 
     def full(self, config: Json) -> str:
         return f"{self.hardware(config)} · {self.settings(config)}"
@@ -45,6 +57,7 @@ class Labels:
         for each in excluded:
             counted = self._has_replicas and each["cause"] == "pruned"
             label = self.hardware(each["config"], counted=counted)
+            label += f" · {release(each['config']['engine'])}" if self._has_engines else ""
             group = groups.setdefault((label, each["reason"]), {**each, "label": label, "count": 0})
             group["count"] += 1
         return sorted(groups.values(), key=lambda group: -group["count"])

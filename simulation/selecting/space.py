@@ -6,10 +6,12 @@ from typing import Any
 
 from dooly_web.errors import BadInput
 from profiling.latency import snapshot
-from profiling.latency.configuration import ATTENTION_BACKENDS, combinations
+from profiling.latency.configuration import combinations
+from profiling.latency.engines import ENGINES, VLLM
 from profiling.latency.errors import CannotAnswer
-from profiling.latency.models import Gpu, ServedModel
+from profiling.latency.models import Gpu, ServedModel, Trace
 from simulation.config import Config
+from simulation.engine_args import ARGS, refuse_unknown
 from simulation.selecting.spec import SelectionSpec
 
 MOST_CANDIDATES = 10_000
@@ -33,17 +35,19 @@ class Grid:
 
     def __init__(self, spec: SelectionSpec) -> None:
         given = spec.space.as_json()
-        self._settings = _distinct(given.pop("engine_args"))
-        defaults = {"gpu": default_gpus(), "attention_backend": list(ATTENTION_BACKENDS)}
-        self._axes: Axes = defaults | _distinct(given)
+        settings = _distinct(given.pop("engine_args"))
+        self._axes: Axes = {"gpu": default_gpus()} | _distinct(given)
+        self._engines = _by_engine(self._axes, settings)
         self.replicas: list[int] | None = self._axes.pop("replicas", None)
         self._routers: list[str] = self._axes.pop("router", [Config.model_fields["router"].default])
         sizes = self._axes.pop("tensor_parallel_size", None)
-        self._sizes: Axes = {}  # By model.
+        self._sizes: dict[tuple[str, str], list[int]] = {}  # By model and engine.
         for name in self._axes.pop("model"):
             model = _known(ServedModel, name, "space.model")
-            traced = {*model.traces.values_list("tensor_parallel_size", flat=True)}
-            self._sizes[name] = sizes or sorted(traced | {1})
+            for engine in self._engines:
+                traces = model.traces.filter(engine=engine)
+                traced = {*traces.values_list("tensor_parallel_size", flat=True)}
+                self._sizes[name, engine] = sizes or sorted(traced | {1})
         for name in spec.gpu_prices:
             _known(Gpu, name, "gpu_prices")
         self.prices: dict[str, float] = {
@@ -56,14 +60,17 @@ class Grid:
     @property
     def size(self) -> int:
         """The count of candidates."""
-        lengths = map(len, [*self._axes.values(), *self._settings.values()])
-        families = sum(map(len, self._sizes.values())) * prod(lengths)
+        families = sum(
+            len(sizes) * _count(self._axes) * prod(map(_count, self._engines[engine]))
+            for (_, engine), sizes in self._sizes.items()
+        )
         return families * len(self.fleets()) * (1 if self.replicas else OPEN_REPLICAS_COUNT_AS)
 
     def families(self) -> Iterator[Config]:
-        for model, sizes in self._sizes.items():
-            for main in combinations({**self._axes, "tensor_parallel_size": sizes}):
-                for args in combinations(self._settings):
+        for (model, engine), sizes in self._sizes.items():
+            own, settings = self._engines[engine]
+            for main in combinations({**self._axes, **own, "tensor_parallel_size": sizes}):
+                for args in combinations(settings):
                     yield Config.model_validate({"model": model, **main, "engine_args": args})
 
     def fleets(self) -> list[dict[str, Any]]:
@@ -83,6 +90,44 @@ class Grid:
             f"Give fewer values.{'' if self.replicas else counted}",
             "space",
         )
+
+
+def _by_engine(axes: Axes, settings: Axes) -> dict[str, tuple[Axes, Axes]]:
+    """Take from `axes` what depends on the engine. Each gets its share, and its `settings`."""
+    engines = axes.pop("engine", [VLLM.name])
+    backends, versions = axes.pop("attention_backend", []), axes.pop("engine_version", [])
+    _refuse_strays(engines, backends, settings)
+    held = set(Trace.objects.values_list("engine", "engine_version"))
+    unclaimed = {v for v in versions if not any((engine, v) in held for engine in engines)}
+    shares = {}
+    for engine in engines:
+        own, args = ENGINES[engine].backends, ARGS[engine]
+        main = {
+            "engine": [engine],
+            "attention_backend": [name for name in backends if name in own] or list(own),
+            "engine_version": [v for v in versions if (engine, v) in held or v in unclaimed],
+        }
+        chosen = {name: values for name, values in settings.items() if name in args.model_fields}
+        if dtypes := chosen.get("kv_cache_dtype"):
+            chosen["kv_cache_dtype"] = [each if each == "auto" else args.FP8 for each in dtypes]
+        shares[engine] = {name: v for name, v in main.items() if v}, _distinct(chosen)
+    return shares
+
+
+def _refuse_strays(engines: list[str], backends: list[str], settings: Axes) -> None:
+    """A value that no candidate would take must not be ignored."""
+    for other in (engine for engine in ENGINES.values() if engine.name not in engines):
+        advice = f'To search {other.title}, add "{other.name}" to space.engine.'
+        if stray := next((name for name in backends if name in other.backends), None):
+            raise BadInput(f"{stray} is {other.title}'s. {advice}", "space.attention_backend")
+        try:
+            refuse_unknown(settings, engines)
+        except ValueError as error:
+            raise BadInput(f"{error} {advice}", "space.engine_args") from None
+
+
+def _count(axes: Axes) -> int:
+    return prod(map(len, axes.values()))
 
 
 def _distinct(axes: Axes) -> Axes:

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 from pydantic import Field, create_model, field_validator, model_validator
 
 from dooly_web.inputs import Input
-from simulation.config import Config, EngineArgs
+from simulation.config import Config, refuse_inside_engine_args
 from simulation.core.metrics import STATISTICS
+from simulation.engine_args import ARGS, EngineArgs, SglangArgs, refuse_unknown
 from simulation.slo import METRICS, Slo
 from simulation.specs import GpuPrices
 from simulation.workloads.spec import WorkloadSpec
@@ -28,7 +29,15 @@ class _EngineAxes(_Axes):
     @model_validator(mode="before")
     @classmethod
     def _refuse_what_is_not_modelled(cls, given: Any) -> Any:
-        return EngineArgs.refuse_what_is_not_modelled(given)  # type: ignore[operator]
+        refuse_inside_engine_args(given)
+        refuse_unknown(given if isinstance(given, dict) else (), list(ARGS))
+        return given
+
+
+class _Shared(Input):
+    """Either engine's name for an 8-bit cache means it on both."""
+
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"]
 
 
 def _axes_of(settings: type[Input]) -> dict[str, Any]:
@@ -49,8 +58,9 @@ else:
     EngineSpace = create_model(
         "EngineSpace",
         __base__=_EngineAxes,
-        __doc__="The values to try. A setting that is left out keeps the engine's default.",
-        **_axes_of(EngineArgs),
+        __doc__="The values to try, each on the engines that have that setting. "
+        "One that is left out keeps the engine's default.",
+        **_axes_of(EngineArgs) | _axes_of(SglangArgs) | _axes_of(_Shared),
     )
     Space = create_model(
         "Space",

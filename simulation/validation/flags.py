@@ -9,7 +9,7 @@ from typing import Any
 from django.core.management import CommandError
 
 from dooly_web.errors import REFUSALS, describe
-from profiling.latency.configuration import ATTENTION_BACKENDS
+from profiling.latency.engines import ENGINES, EVERY_BACKEND
 from simulation.config import Config
 from simulation.validation.recordings import setting
 
@@ -23,7 +23,9 @@ def _pair(text: str) -> tuple[str, Any]:
 
 def add_config_flags(group: _ActionsContainer) -> None:
     group.add_argument("--gpu", help="its name in the catalog, such as H100-SXM")
-    group.add_argument("--attention-backend", choices=ATTENTION_BACKENDS)
+    group.add_argument("--engine", choices=ENGINES, help="default: vllm")
+    group.add_argument("--engine-version", metavar="VERSION", help="default: the one measured")
+    group.add_argument("--attention-backend", choices=EVERY_BACKEND)
     group.add_argument(
         "--engine-arg",
         action="append",

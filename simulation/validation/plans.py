@@ -23,6 +23,8 @@ def make_plan(deployment: Deployment, runs: Mapping[str, Workload], time_steps: 
         "config": costing.trace.model.config,
         "gpu": config.gpu,
         "device_names": costing.gpu.device_names,
+        "engine": config.engine,
+        "engine_version": config.engine_version,
         "attention_backend": config.attention_backend,
         # All of them, as the engine's defaults differ with how it is started.
         "engine_args": config.engine_args.model_dump(exclude_none=True),

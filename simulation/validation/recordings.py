@@ -15,15 +15,18 @@ from profiling.latency import snapshot
 from profiling.latency.models import Gpu
 from simulation.config import Config, EngineArgs
 from simulation.core.workload import Workload
+from simulation.engine_args import ARGS
 from simulation.validation import formats
 from simulation.workloads.readers import bench
 
 SHIPPED = Path(__file__).parent / "data" / "recordings"
-GROUPS = ("reference", "further")  # the folders in it
+GROUPS = ("reference", "further", "sglang")  # the folders in it
 MOST_BYTES = 2**29  # once unpacked
 XZ_MAGIC = b"\xfd7zXZ\0"
 BENCH_RUN = "bench"
-BENCH_METADATA = ("gpu", "engine_version", "attention_backend", "tensor_parallel_size", "sampling")
+BENCH_METADATA = (
+    "gpu", "engine", "engine_version", "attention_backend", "tensor_parallel_size", "sampling",
+)  # fmt: skip
 
 Floats = NDArray[np.float64]
 
@@ -91,14 +94,16 @@ def _from_recording(name: str, file: formats.RecordingFile) -> Recording:
     if args.pop("kv_cache_memory_bytes", None) and blocks:
         args.pop("gpu_memory_utilization", None)  # The engine ignored it.
         args["num_gpu_blocks_override"] = blocks
+    size = args.pop("tp_size", None) or args.pop("tensor_parallel_size", 1)
+    cpus = snapshot.current().host_cpus_of(file.engine)
     config = Config.model_validate(
         file.model_dump(include={"model", "engine", "engine_version", "attention_backend"})
-        | {"gpu": _gpu_name(file.gpu), "tensor_parallel_size": args.pop("tensor_parallel_size", 1)}
-        | {"engine_args": args}
-        | {"host_cpu": file.host_cpu if file.host_cpu in snapshot.current().host_cpus else None}
+        | {"gpu": _gpu_name(file.gpu), "tensor_parallel_size": size, "engine_args": args}
+        | {"host_cpu": file.host_cpu if file.host_cpu in cpus else None}
     )
     runs = {name: _run(run) for name, run in file.runs.items()}
-    return Recording(name, config, runs, None if args.get("num_gpu_blocks_override") else blocks)
+    was_told = config.engine_args.own("num_gpu_blocks_override")
+    return Recording(name, config, runs, None if was_told else blocks)
 
 
 def _run(run: formats.Run) -> RecordedRun:
@@ -128,7 +133,8 @@ def _from_benchmark(name: str, document: dict[str, Any], given: Mapping[str, Any
 
     chosen = {"model": document.get("model_id"), "front_end": "http"}
     chosen |= stated(BENCH_METADATA) | dict(given)
-    chosen["engine_args"] = stated(EngineArgs.model_fields) | given.get("engine_args", {})
+    names = ARGS.get(str(chosen.get("engine")), EngineArgs).model_fields
+    chosen["engine_args"] = stated(names) | given.get("engine_args", {})
     for key in ("model", "gpu"):
         if not chosen.get(key):
             raise BadInput(f"The benchmark's result does not name its {key}. Give it with --{key}.")

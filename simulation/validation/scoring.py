@@ -66,7 +66,7 @@ def validate(recording: Recording) -> Json:
         if rejected := prediction.metrics["rejected"]:
             raise BadInput(
                 f"The engine served {rejected:,} requests of {name} that Dooly rejects as too long "
-                f"(max_model_len is {deployment.settings.max_model_len:,})."
+                f"({deployment.length_limit})."
             )
         steps += (timed := replay(run, deployment))
         if name.endswith(REPEAT) and (first := recording.runs.get(name.removesuffix(REPEAT))):

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from profiling.latency.engines import SGLANG, VLLM
 from simulation.config import Config
 from simulation.core.workload import Workload
 from simulation.predict import predict
@@ -13,6 +14,7 @@ NAMES = ("chat-light", "chat-heavy", "long-prompts", "shared-prefix", "burst", "
 LONGEST_REQUEST = 16384
 FEWEST_REQUESTS, MOST_IN_A_BURST, CLIENTS = 3, 400, 32
 PREFIX_TOKENS = 2048
+SPARE_TOKENS = {VLLM.name: 0, SGLANG.name: 7}  # Of the context, which a request may not fill.
 
 
 def _lognormal(mean: int, std: int, least: int, most: int) -> dict[str, Any]:
@@ -36,10 +38,12 @@ FIXED = {"input_tokens": 1024, "output_tokens": 128}
 
 
 class StandardSet:
-    """`config` must have its max_model_len filled in. Requests are cut to fit it."""
+    """`config` must have its context's length filled in. Requests are cut to fit it."""
 
     def __init__(self, config: Config, seed: int) -> None:
         self.config, self.seed = config, seed
+        length = config.engine_args.own("max_model_len") or LONGEST_REQUEST
+        self.longest = max(length - SPARE_TOKENS[config.engine], 2)
         self.chat_capacity = self._capacity(CHAT, 1000)
         self.long_capacity = self._capacity(LONG, 100)
 
@@ -79,7 +83,7 @@ class StandardSet:
     ) -> Workload:
         synthetic = {**lengths, **pace, "num_requests": size, "seed": self.seed}
         drawn = WorkloadSpec.model_validate({"synthetic": synthetic}).build()
-        longest = self.config.engine_args.max_model_len or LONGEST_REQUEST
+        longest = self.longest
         outputs = np.minimum(drawn.output_tokens, max(longest // 2, 1))
         prefix_tokens = min(prefix_tokens, longest // 4)
         prefixes = np.random.default_rng(self.seed).integers(4, size=size)

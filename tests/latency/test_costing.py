@@ -180,7 +180,7 @@ def test_times_from_a_device_that_is_no_gpu_are_never_carried_over(tiny):
 
 def test_another_engine_version_is_estimated_not_measured(tiny):
     add_model(engine_version="0.27.0")
-    report, *_ = run(tiny)
+    report, *_ = run(replace(tiny, engine_version="0.27.0"))
     assert {row["source"] for row in report.signatures} == {"estimated"}
 
 

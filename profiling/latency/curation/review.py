@@ -38,6 +38,7 @@ def sections(signature: Signature) -> list[Section]:
     found = []
     for place, sweeps in by_place.items():
         pool = usable.get(place, {}).get(signature.id)
+        pool = pool if pool and pool.place == place else None  # Not one that it has borrowed.
         flags = suspects.flags(known, pool) if pool else {}
         points = [point for sweep in sweeps for point in sweep.measurements.all()]
         points.sort(key=lambda point: point.at.get(signature.axis, 0) if _is_curve(point) else 0)

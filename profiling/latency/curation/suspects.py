@@ -29,8 +29,8 @@ CACHE_BYTES = 128 * 2**20  # Activations this small may never leave the L2 cache
 
 
 def pools(snapshot: Snapshot) -> list[Pool]:
-    places = [*snapshot.gpu_pools.values(), *snapshot.host_pools.values()]
-    return [pool for place in places for pool in place.values()]
+    owned = [*snapshot.gpu_pools.items(), *snapshot.host_pools.items()]
+    return [pool for place, pools in owned for pool in pools.values() if pool.place == place]
 
 
 def flags(snapshot: Snapshot, pool: Pool) -> dict[int, list[str]]:

@@ -20,6 +20,7 @@ class Model(Record):
     name: Name
     config: dict[str, Any]
     default_dtype: formats.Text
+    other_default_dtypes: dict[Name, Name] = {}
     traces: list[formats.TraceRecord] = Field(min_length=1)
 
 
@@ -68,6 +69,8 @@ class Call(Record):
 class Configuration(Record):
     settings: dict[str, Any]  # The fields of a Configuration.
     operations: list[Call]
+    engine_version: formats.Text = ""
+    host_cpu: str = ""  # Whose host costs it has.
 
 
 class Bundle(Record):

@@ -7,9 +7,10 @@ from django.forms import model_to_dict
 from django.utils import timezone
 
 from profiling.latency import formats, snapshot
-from profiling.latency.configuration import ATTENTION_BACKENDS, Configuration
+from profiling.latency.configuration import Configuration
 from profiling.latency.coverage import availability, coverage_of
 from profiling.latency.curation.models import Change
+from profiling.latency.engines import ENGINES, VLLM
 from profiling.latency.exchange import bundle
 from profiling.latency.models import Gpu, Run, ServedModel, Sweep, Trace
 from profiling.latency.sourcing import IMPORTED, MEASURED, Origin
@@ -20,36 +21,35 @@ def measured_configurations() -> Iterator[Configuration]:
     gpus = sorted({place.device for place in snapshot.current().gpu_pools})
     for trace in Trace.objects.defer("operations").select_related("model"):
         for gpu in gpus:
-            for backend in ATTENTION_BACKENDS:
-                configuration = Configuration(
-                    trace.model.name,
-                    gpu,
-                    trace.engine,
-                    backend,
-                    trace.tensor_parallel_size,
-                    dtype="auto" if trace.dtype == trace.model.default_dtype else trace.dtype,
-                    enforce_eager=trace.enforce_eager,
-                )
+            for backend in ENGINES.get(trace.engine, VLLM).backends:
+                configuration = trace.configuration(gpu, attention_backend=backend)
                 if availability(configuration).status in (MEASURED, IMPORTED):
                     yield configuration
 
 
 def pack(configurations: Sequence[Configuration]) -> bundle.Bundle:
     """All that is stored, and the costs of these configurations ready for use."""
-    costs: dict[tuple[str, str, str], tuple[int, bundle.Cost]] = {}
+    costs: dict[tuple[str | None, ...], tuple[int, bundle.Cost]] = {}
     resolved = []
     for configuration in dict.fromkeys(configurations):
         coverage, calls = coverage_of(configuration), []
+        version = coverage.trace.engine_version
         for operation, origin in coverage.parts():
-            key = origin.id, configuration.gpu, coverage.trace.engine_version
+            key = origin.id, configuration.gpu, configuration.engine, version, origin.host_cpu
             if key not in costs:
                 costs[key] = len(costs), _cost(origin)
             calls.append(
                 bundle.Call(cost=costs[key][0], stage=operation.stage, calls=operation.calls)
             )
-        settings = {"model": configuration.model, "gpu": configuration.gpu}
+        cpus = dict.fromkeys(filter(None, (part.origin.host_cpu for part in coverage.parts())))
         resolved.append(
-            bundle.Configuration(settings=settings | configuration.settings, operations=calls)
+            bundle.Configuration(
+                settings={"model": configuration.model, "gpu": configuration.gpu}
+                | configuration.settings,
+                operations=calls,
+                engine_version=version,
+                host_cpu=" and ".join(cpus),
+            )
         )
     traced = ServedModel.objects.exclude(traces=None)
     runs = Run.objects.prefetch_related("gpu", "sweeps__signature", "sweeps__measurements")

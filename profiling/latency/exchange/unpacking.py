@@ -70,7 +70,8 @@ def _add_model(packed: bundle.Model, outcome: Outcome) -> None:
         return
     for trace in packed.traces:
         if not model.traces.filter(**trace.model_dump(include=set(Trace.KEY))).exists():
-            model.add_trace(trace, auto_dtype=trace.dtype == packed.default_dtype)
+            auto = packed.other_default_dtypes.get(trace.engine, packed.default_dtype)
+            model.add_trace(trace, auto_dtype=trace.dtype == auto)
             outcome.added["trace"] += 1
 
 

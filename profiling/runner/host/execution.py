@@ -79,13 +79,14 @@ class Execution:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "config.json" if trace else "plan.json")
             path.write_text(json.dumps(trace.config if trace else self.order.plan))
+            engine = trace.engine if trace else (self.order.plan or {}).get("engine")
             words = ["run", str(path)]
             if trace:
                 options = trace.model_dump(exclude={"config"})
                 words = ["trace", str(path), *tracing.trace_options(**options)]
             pipe = subprocess.PIPE
             with subprocess.Popen(
-                [*tracing.PROBE, *words],
+                [*tracing.probe_for(str(engine)), *words],
                 stdin=subprocess.DEVNULL,
                 stdout=pipe,
                 stderr=pipe,

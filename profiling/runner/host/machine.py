@@ -1,16 +1,23 @@
-"""What this machine has: its GPUs, who else is using them, its engine and its backends."""
+"""What this machine has: its GPUs, who else is using them, its engines and its backends."""
 
-import importlib.metadata
 import os
 import shutil
 import subprocess
-from importlib.util import find_spec
 
+from profiling.latency.engines import ENGINES
+from profiling.latency.environments import installed_version, package_versions
 from profiling.runner.messages import Device
 
 MIB = 2**20
 IDLE_MIB = 1024  # More than a driver or a desktop takes.
-BACKEND_PACKAGES = {"FLASH_ATTN": "vllm", "FLASHINFER": "flashinfer", "TRITON_ATTN": "triton"}
+BACKEND_PACKAGES = {
+    "FLASH_ATTN": "vllm",
+    "FLASHINFER": "flashinfer-python",
+    "TRITON_ATTN": "triton",
+    "fa3": "sglang-kernel",
+    "flashinfer": "flashinfer-python",
+    "triton": "triton",
+}
 
 
 class DriverError(Exception):
@@ -65,11 +72,15 @@ def other_use(device: Device) -> str | None:
 
 
 def engines() -> dict[str, str]:
-    try:
-        return {"vllm": importlib.metadata.version("vllm").split("+")[0]}
-    except importlib.metadata.PackageNotFoundError:
-        return {}
+    """Each engine's version, from its own environment."""
+    return {name: version for name in ENGINES if (version := installed_version(name))}
 
 
 def backends() -> list[str]:
-    return [name for name, package in BACKEND_PACKAGES.items() if find_spec(package)]
+    return [
+        backend
+        for name in engines()
+        for found in [package_versions(name, *dict.fromkeys(BACKEND_PACKAGES.values()))]
+        for backend in ENGINES[name].backends
+        if BACKEND_PACKAGES[backend] in found
+    ]

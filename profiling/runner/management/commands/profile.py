@@ -1,9 +1,10 @@
 """`dooly profile`"""
 
 import json
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, _ActionsContainer
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from profiling.latency import collectives, model_configs, support, tracing
 from profiling.latency import configuration as known
 from profiling.latency.configuration import DEFAULT_LIMITS, Configuration, combinations
 from profiling.latency.coverage import with_default_backend
+from profiling.latency.engines import ENGINES, EVERY_BACKEND, VLLM
+from profiling.latency.environments import installed_version
 from profiling.latency.errors import BadData, CannotAnswer, TraceNeeded
 from profiling.latency.formats import Operation
 from profiling.latency.models import Gpu, ServedModel
@@ -32,13 +35,18 @@ def count(text: str) -> int:
 
 
 SETTINGS: dict[str, dict[str, Any]] = {
-    "attention_backend": {"choices": known.ATTENTION_BACKENDS},
+    "attention_backend": {"choices": EVERY_BACKEND},
     "tensor_parallel_size": {"type": count, "metavar": "N"},
     "dtype": {"choices": known.DTYPES},
     "kv_cache_dtype": {"choices": known.KV_CACHE_DTYPES},
     "block_size": {"type": count, "metavar": "N"},
     "sampling": {"choices": known.SAMPLINGS},
 }
+
+
+def add_engine_flags(group: _ActionsContainer) -> None:
+    group.add_argument("--engine", choices=ENGINES, help=f"default: {VLLM.name}")
+    group.add_argument("--engine-version", metavar="VERSION", help="default: the one measured")
 
 
 class Command(DatabaseCommand):
@@ -48,6 +56,7 @@ class Command(DatabaseCommand):
         add = parser.add_argument
         add("models", nargs="*", metavar="MODEL", help="a stored or Hub name, or a config.json")
         add("--gpu", required=True, help="its name in the catalog, such as H100-SXM")
+        add_engine_flags(parser)
         add("--name", help="the name to store a config.json under")
         add("--suite", choices=SUITES, help="a named set of configurations")
         add("--plan", type=Path, metavar="FILE", help="write the plan for another host, and stop")
@@ -103,10 +112,17 @@ class Command(DatabaseCommand):
         choices = {"model": [stored_name(model, name) for model in models]}
         choices |= {setting: options[setting] for setting in SETTINGS if options[setting]}
         asked = SUITES[options["suite"]](gpu.name) if options["suite"] else []
+        engine = asked[0].engine if asked else options["engine"] or VLLM.name
+        if options["engine"] not in (None, engine):
+            raise CommandError(f"The suite {options['suite']} is for {engine}.", returncode=2)
+        choices["enforce_eager"] = [options["enforce_eager"]]
+        version = options["engine_version"] or ""
         for chosen in combinations(choices):
-            each = Configuration(gpu=gpu.name, enforce_eager=options["enforce_eager"], **chosen)
+            each = Configuration.of(gpu=gpu.name, engine=engine, engine_version=version, **chosen)
             asked.append(each if options["attention_backend"] else with_default_backend(each))
-        return list(dict.fromkeys(asked))
+        # This machine can measure only the version that it has.
+        version = version or ("" if options["plan"] else installed_version(engine))
+        return list(dict.fromkeys(replace(each, engine_version=version) for each in asked))
 
     def runnable(self, configurations: list[Configuration], gpu: Gpu) -> list[Configuration]:
         kept = []
@@ -139,6 +155,12 @@ class Command(DatabaseCommand):
             for task in account.new if len(plan.accounts) == 1 else []:
                 part = ", beyond the stored range" if task.covered else ""
                 self.say(f"  {task.operation.signature}{part}")
+        if lent := [task.unless_libraries for task in plan.tasks.values() if task.unless_libraries]:
+            libraries = " and ".join(f"{name} {version}" for name, version in lent[0].items())
+            self.say(
+                f"Matrix products that another engine or version has measured: {len(lent)}. "
+                f"They are skipped and reused if the host has {libraries}."
+            )
         if not plan.tasks:
             self.say("Nothing to measure.")
         elif (seconds := plan.expected_seconds) is None:
@@ -166,9 +188,10 @@ class Command(DatabaseCommand):
         self.say("Then here: dooly import results.jsonl")
 
     def measure(self, plan: Plan) -> None:
-        if not tracing.can_trace():
+        if not tracing.has_engine(plan.engine):
+            engine = ENGINES[plan.engine]
             raise CommandError(
-                "Measuring needs vLLM: pip install 'dooly[vllm]'. "
+                f"Measuring needs {engine.title}. {engine.install} "
                 "For a GPU on another machine, use --plan FILE."
             )
         importer, left, problems = Importer(), set(plan.tasks), []
@@ -179,6 +202,8 @@ class Command(DatabaseCommand):
                         left.discard(result.signature.id)
         except (BadData, ProbeStopped) as error:
             problems.append(str(error))
+        if not problems:  # The probe skips what it may borrow.
+            left = {key for key in left if not plan.tasks[key].unless_libraries}
         self.say(f"Stored {importer.new_points} points in {importer.new_sweeps} sweeps.")
         problems += [f"Failed: {failure}" for failure in importer.failures.values()]
         if left:

@@ -1,5 +1,6 @@
 """`dooly worker`"""
 
+import os
 import signal
 import socket
 from argparse import ArgumentParser
@@ -11,6 +12,8 @@ from kombu.exceptions import OperationalError
 from pydantic import ValidationError
 
 from dooly_web.command import DatabaseCommand
+from profiling.latency.engines import ENGINES, release
+from profiling.probe.engines import python_variable
 from profiling.runner import broker
 from profiling.runner.host.machine import DriverError
 from profiling.runner.host.worker import AlreadyServed, Worker
@@ -34,8 +37,13 @@ class Command(BaseCommand):
             raise CommandError(error) from None
         except ValidationError:
             raise CommandError("--name must be one line of 1 to 200 characters.") from None
-        if not worker.about.engines:
-            raise CommandError("A worker needs vLLM. Install it with: pip install 'dooly[vllm]'")
+        engines = worker.about.engines
+        for variable in (python_variable(each) for each in ENGINES if each not in engines):
+            if python := os.environ.get(variable):
+                raise CommandError(f"{variable} names {python}, which fails or lacks that engine.")
+        if not engines:
+            ways = "\n".join(f"{each.title}: {each.install}" for each in ENGINES.values())
+            raise CommandError(f"A worker needs vLLM or SGLang.\n{ways}")
         with worker.app.connection_for_write() as connection:
             where = broker.describe(connection)
             try:
@@ -45,6 +53,7 @@ class Command(BaseCommand):
 
         names = ", ".join(device.name for device in worker.devices.values())
         self.say(f"{name} offers {names} through {where}.")
+        self.say(f"It has {' and '.join(release(*each) for each in engines.items())}.")
         if names == "CPU":
             self.say("No GPU was found. This host can trace models, but measures for no GPU.")
         if not settings.HOST_BROKER_URL:

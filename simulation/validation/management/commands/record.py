@@ -12,6 +12,7 @@ from django.core.management import CommandError
 
 from dooly_web.command import DatabaseCommand, read_json
 from profiling.latency import tracing
+from profiling.latency.engines import ENGINES, VLLM, Engine
 from simulation.config import Config
 from simulation.core.workload import Workload
 from simulation.deployment import Deployment, resolve
@@ -69,9 +70,9 @@ class Command(DatabaseCommand):
     def handle(self, *, plan: Path | None, out: Path | None, **options: Any) -> None:
         if not options["gpu"]:
             raise CommandError("Name the GPU with --gpu.", returncode=2)
-        if out:
-            _check_can_record(out)
         given = flags.given_config(options)
+        if out:
+            _check_can_record(out, ENGINES[given.get("engine", VLLM.name)])
         if options["like"] or options["workload"]:
             runs = _given_runs(options["like"], options["workload"])
             longest = max((run.input_tokens + run.output_tokens).max() for run in runs.values())
@@ -86,7 +87,7 @@ class Command(DatabaseCommand):
         if plan:
             self.write(document, plan)
         elif out:
-            self.record(document, out)
+            self.record(document, out, deployment.config.engine)
 
     def describe(self, deployment: Deployment, runs: dict[str, Workload]) -> None:
         times = {name: standard_set.serving_s(deployment.config, runs[name]) for name in runs}
@@ -104,10 +105,10 @@ class Command(DatabaseCommand):
         self.stdout.write(f"On the GPU host: {command} --out recording.json.xz")
         self.stdout.write("Then here: dooly validate recording.json.xz")
 
-    def record(self, document: str, out: Path) -> None:
+    def record(self, document: str, out: Path, engine: str) -> None:
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "plan.json")).write_text(document)
-            command = [*tracing.PROBE, "record", str(path), f"--out={out}"]
+            command = [*tracing.probe_for(engine), "record", str(path), f"--out={out}"]
             status = subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode
         if status:
             kept = f" The runs that ended are in {out}." if out.exists() else ""
@@ -115,7 +116,7 @@ class Command(DatabaseCommand):
         self.stdout.write(f"Score it with: dooly validate {shlex.quote(str(out))}")
 
 
-def _check_can_record(out: Path) -> None:
+def _check_can_record(out: Path, engine: Engine) -> None:
     if out.exists():
         raise CommandError(f"{out} exists. Remove it, or choose another name.")
     try:
@@ -123,19 +124,21 @@ def _check_can_record(out: Path) -> None:
         out.unlink()
     except OSError as error:
         raise CommandError(f"Cannot write {out}: {error.strerror}.") from None
-    if not tracing.can_trace():
+    if not tracing.has_engine(engine.name):
         raise CommandError(
-            "Recording needs vLLM: pip install 'dooly[vllm]'. "
+            f"Recording needs {engine.title}. {engine.install} "
             "For a GPU on another machine, use --plan FILE."
         )
 
 
 def _deployment(given: dict[str, Any], longest_request: int = 0) -> Deployment:
-    """max_model_len is kept short, so that a KV cache a little smaller than predicted will do."""
+    """The context is kept short, so that a KV cache a little smaller than predicted will do."""
     config = Config.model_validate(given)
     ensure_traces([config])
-    needed = max(longest_request, standard_set.LONGEST_REQUEST)
-    args = {"max_model_len": min(resolve(config).settings.max_model_len, needed)}
+    spare = standard_set.SPARE_TOKENS[config.engine]
+    needed = max(longest_request + spare, standard_set.LONGEST_REQUEST)
+    name = config.engine_args.ENGINE.setting("max_model_len")
+    args = {name: min(resolve(config).settings.max_model_len, needed)}
     return resolve(
         Config.model_validate(given | {"engine_args": args | given.get("engine_args", {})})
     )

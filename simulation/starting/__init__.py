@@ -1,0 +1,1 @@
+"""How each engine starts: its defaults, its memory, its refusals and its command."""

@@ -1,0 +1,35 @@
+"""What any engine's start comes to."""
+
+from typing import Any, NamedTuple
+
+from profiling.latency.models import Trace
+from simulation.core.settings import SchedulerSettings
+from simulation.core.sglang.settings import SglangSettings
+from simulation.memory import MemoryBudget
+
+ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
+
+Settings = SchedulerSettings | SglangSettings
+
+
+class Started(NamedTuple):
+    settings: Settings
+    memory: MemoryBudget
+    chosen: dict[str, Any]  # The engine_args that the engine fills in.
+    warnings: tuple[str, ...]
+
+
+def has_fp8_weights(trace: Trace) -> bool:
+    quantization = trace.model.config.get("quantization_config") or {}
+    return bool(quantization.get("quant_method") == "fp8")
+
+
+def flags(args: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in args.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            words.append(f"--{flag}={value}")
+    return words

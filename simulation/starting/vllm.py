@@ -1,0 +1,168 @@
+"""Starts a configuration as vLLM would: fills in its defaults, sizes its cache, or refuses it."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+
+from profiling.latency.configuration import Configuration
+from profiling.latency.errors import CannotAnswer
+from profiling.latency.models import Gpu, Trace
+from simulation.config import Config, EngineArgs
+from simulation.core.capacity import blocks_needed, cache_layout
+from simulation.core.settings import SchedulerSettings
+from simulation.costing import Costing
+from simulation.memory import MemoryBudget, gib, memory_budget
+from simulation.starting.started import ELEMENT_BYTES, Started, flags, has_fp8_weights
+
+
+def command(config: Config, trace: Trace) -> list[str]:
+    words = ["vllm", "serve", config.model, f"--attention-backend={config.attention_backend}"]
+    if config.tensor_parallel_size > 1:
+        words.append(f"--tensor-parallel-size={config.tensor_parallel_size}")
+    if has_fp8_weights(trace):
+        words.insert(0, "VLLM_USE_DEEP_GEMM=0")  # The probe measures the CUTLASS kernels.
+    return words + flags(config.engine_args.model_dump(exclude_defaults=True))
+
+
+def started(args: EngineArgs, costing: Costing) -> Started:
+    config, trace = costing.configuration, costing.trace
+    length = args.max_model_len or trace.max_model_len
+    if length > (supported := _longest_supported(trace)):
+        raise CannotAnswer(
+            f"{length:,} is more than the {supported:,} tokens that {config.model} supports.",
+            "engine_args.max_model_len",
+        )
+
+    start, warnings = _start(args, costing, length), []
+    if not start.fits:
+        longest = bisect_left(
+            range(1, length), True, key=lambda tokens: not _start(args, costing, tokens).fits
+        )
+        if args.max_model_len or not longest:
+            raise _does_not_fit(config, args, start, longest)
+        start = _start(args, costing, longest)
+        warnings.append(
+            f"max_model_len was lowered from the model's {length:,} to {longest:,} tokens, "
+            "which is what the KV cache holds. vLLM will not start without that flag."
+        )
+    settings = start.settings
+    _check_settings(args, start)
+    chosen = {
+        "dtype": trace.dtype,
+        "max_model_len": settings.max_model_len,
+        "max_num_batched_tokens": settings.max_num_batched_tokens,
+        "max_num_seqs": settings.max_num_seqs,
+    }
+    return Started(settings, start.memory, chosen, tuple(warnings))
+
+
+def _longest_supported(trace: Trace) -> int:
+    """With LongRoPE the engine defaults to the length before scaling, and allows the one after."""
+    config = trace.model.config
+    rope = config.get("rope_parameters") or config.get("rope_scaling")
+    scaled = config.get("max_position_embeddings")
+    kind = rope.get("rope_type", rope.get("type")) if isinstance(rope, dict) else None
+    if kind in ("longrope", "su") and isinstance(scaled, int):
+        return max(scaled, trace.max_model_len)
+    return trace.max_model_len
+
+
+@dataclass(frozen=True)
+class _Start:
+    """What the engine finds when it starts with one max_model_len."""
+
+    settings: SchedulerSettings
+    memory: MemoryBudget
+    bytes_per_block: int
+
+    @property
+    def fits(self) -> bool:
+        needed = blocks_needed(self.settings, self.settings.max_model_len)
+        return (
+            needed <= self.settings.num_gpu_blocks and self.memory.kv_cache >= self.bytes_per_block
+        )
+
+
+def _start(args: EngineArgs, costing: Costing, max_model_len: int) -> _Start:
+    trace = costing.trace
+    cache_dtype = trace.dtype if args.kv_cache_dtype == "auto" else args.kv_cache_dtype
+    tokens, seqs = _batch_limits(args, costing.gpu, max_model_len)
+    try:
+        layout = cache_layout(trace.kv_layers, args.block_size, ELEMENT_BYTES[cache_dtype])
+        settings = SchedulerSettings(
+            max_model_len=max_model_len,
+            num_gpu_blocks=1,
+            max_num_batched_tokens=tokens,
+            max_num_seqs=seqs,
+            block_size=args.block_size,
+            enable_prefix_caching=args.enable_prefix_caching,
+            enable_chunked_prefill=args.enable_chunked_prefill,
+            async_scheduling=args.async_scheduling,
+            long_prefill_token_threshold=args.long_prefill_token_threshold,
+            enforce_eager=args.enforce_eager,
+            group_windows=layout.group_windows,
+        )
+    except ValueError as error:
+        raise CannotAnswer(str(error), "engine_args") from None
+    memory = memory_budget(
+        trace,
+        settings,
+        total_bytes=costing.gpu.memory_bytes,
+        utilization=args.gpu_memory_utilization,
+        sampler_bytes_per_request=costing.sampler_bytes_per_request,
+    )
+    blocks = args.num_gpu_blocks_override or max(layout.num_gpu_blocks(memory.kv_cache), 1)
+    return _Start(replace(settings, num_gpu_blocks=blocks), memory, layout.bytes_per_block)
+
+
+def _batch_limits(args: EngineArgs, gpu: Gpu, max_model_len: int) -> tuple[int, int]:
+    """max_num_batched_tokens and max_num_seqs. The engine adapts a default to what is given."""
+    seqs = args.max_num_seqs or gpu.max_num_seqs
+    unchunked = 0 if args.enable_chunked_prefill else max_model_len
+    default_tokens = min(max(gpu.max_num_batched_tokens, unchunked), seqs * max_model_len)
+    tokens = args.max_num_batched_tokens or default_tokens
+    return tokens, args.max_num_seqs or min(seqs, tokens)
+
+
+def _check_settings(args: EngineArgs, start: _Start) -> None:
+    settings, memory = start.settings, start.memory
+    if settings.long_prefill_token_threshold > settings.max_model_len:
+        raise CannotAnswer(
+            f"It must not exceed max_model_len ({settings.max_model_len:,}).",
+            "engine_args.long_prefill_token_threshold",
+        )
+    cache, free = settings.num_gpu_blocks * start.bytes_per_block, memory.total - memory.reserved
+    if args.num_gpu_blocks_override and cache > free:
+        raise CannotAnswer(
+            f"{settings.num_gpu_blocks:,} blocks need {gib(cache)}, and the GPU has {gib(free)} "
+            f"free. Use at most {int(free // start.bytes_per_block):,}.",
+            "engine_args.num_gpu_blocks_override",
+        )
+
+
+def _does_not_fit(
+    config: Configuration, args: EngineArgs, start: _Start, longest: int
+) -> CannotAnswer:
+    memory, settings = start.memory, start.settings
+    if memory.kv_cache < start.bytes_per_block:
+        advice = "raise tensor_parallel_size, or choose a GPU with more memory"
+        if memory.weights < memory.allowed:
+            advice = f"lower max_num_batched_tokens or max_num_seqs, {advice}"
+        if memory.reserved < memory.total:
+            advice = f"raise gpu_memory_utilization, {advice}"
+        return CannotAnswer(
+            f"{config.model} does not fit on {config.gpu}. Each GPU needs {gib(memory.reserved)} "
+            f"before any KV cache, {gib(memory.weights)} of it for weights, and has "
+            f"{gib(memory.allowed)} ({memory.utilization:.0%} of {gib(memory.total)}). "
+            f"To make it fit, {advice}.",
+            "model",
+        )
+    needed = blocks_needed(settings, settings.max_model_len) * start.bytes_per_block
+    more = "gpu_memory_utilization or tensor_parallel_size"
+    if args.num_gpu_blocks_override:
+        more = "num_gpu_blocks_override"
+    advice = f"Lower max_model_len to {longest:,}, or raise {more}" if longest else f"Raise {more}"
+    return CannotAnswer(
+        f"One request of {settings.max_model_len:,} tokens needs {gib(needed)} of KV cache, and "
+        f"there is {gib(settings.num_gpu_blocks * start.bytes_per_block)}. {advice}.",
+        "engine_args.max_model_len",
+    )
