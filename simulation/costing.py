@@ -18,6 +18,7 @@ from profiling.latency.coverage import (
     coverage_of,
     with_default_backend,
 )
+from profiling.latency.engines import release
 from profiling.latency.fits import AttentionFit, Curve, HostFit
 from profiling.latency.sourcing import ERROR_EXTRAPOLATED, ESTIMATED, SOURCES
 from simulation.core.costs import HOST_SHAPE, PHASES, StepCosts
@@ -150,6 +151,7 @@ class Costing:
             "basis": origin.basis + beyond,
             "reused": not made_for_this,
             "first_profiled_for": first.profiled_for if first else None,
+            "first_profiled_with": first and release(first.run.engine, first.run.engine_version),
             "held_out_error": spent.held_out_error,
             "gpu_seconds": origin.pool.gpu_seconds if origin.pool else 0.0,
         }

@@ -1,23 +1,37 @@
 """Starts a configuration as its engine would, with every default filled in, or refuses it."""
 
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from profiling.latency.collectives import check_world_size
 from profiling.latency.configuration import Configuration
+from profiling.latency.coverage import coverage_of
 from profiling.latency.engines import SGLANG, VLLM
 from profiling.latency.errors import CannotAnswer
+from profiling.latency.models import Gpu, Trace
 from simulation.config import Config
 from simulation.core.capacity import longest_request
 from simulation.core.costs import StepCosts
 from simulation.costing import Costing, costing_for, with_default_backend
 from simulation.memory import MemoryBudget
 from simulation.starting import sglang, vllm
-from simulation.starting.started import ELEMENT_BYTES, Settings
+from simulation.starting.started import ELEMENT_BYTES, Load, Settings, Started
 
-__all__ = ["ELEMENT_BYTES", "Deployment", "profiled_configuration", "resolve"]
+__all__ = ["ELEMENT_BYTES", "Deployment", "Launch", "launch", "profiled_configuration", "resolve"]
 
 _RULES = {VLLM.name: vllm, SGLANG.name: sglang}
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A configuration that starts, whether or not anything is known of its costs."""
+
+    config: Config
+    settings: Settings
+    trace: Trace
+    gpu: Gpu
 
 
 @dataclass(frozen=True)
@@ -29,6 +43,14 @@ class Deployment:
     settings: Settings
     memory: MemoryBudget
     warnings: tuple[str, ...]
+
+    @property
+    def trace(self) -> Trace:
+        return self.costing.trace
+
+    @property
+    def gpu(self) -> Gpu:
+        return self.costing.gpu
 
     def step_costs(self) -> StepCosts:
         return self.costing.step_costs(
@@ -49,7 +71,7 @@ class Deployment:
     @property
     def launch_command(self) -> str:
         """The command that starts one replica."""
-        return shlex.join(_RULES[self.config.engine].command(self.config, self.costing.trace))
+        return shlex.join(_RULES[self.config.engine].command(self.config, self.trace))
 
 
 def profiled_configuration(config: Config) -> Configuration:
@@ -72,19 +94,39 @@ def profiled_configuration(config: Config) -> Configuration:
 
 def resolve(config: Config) -> Deployment:
     """Raises CannotAnswer if the engine would not start, or the database lacks its costs."""
-    configuration, args = profiled_configuration(config), config.engine_args
+    with _blaming_own_names(config):
+        costing = costing_for(profiled_configuration(config))
+    load = Load(
+        costing.configuration, costing.trace, costing.gpu, costing.sampler_bytes_per_request
+    )
+    filled, start = _start(config, load)
+    return Deployment(filled, costing, start.settings, start.memory, start.warnings)
+
+
+def launch(config: Config) -> Launch:
+    """As `resolve`, but it needs only the trace."""
+    with _blaming_own_names(config):
+        coverage = coverage_of(profiled_configuration(config))
+    filled, start = _start(config, Load(coverage.configuration, coverage.trace, coverage.gpu))
+    return Launch(filled, start.settings, coverage.trace, coverage.gpu)
+
+
+def _start(config: Config, load: Load) -> tuple[Config, Started]:
+    start = _RULES[config.engine].started(config.engine_args, load)
+    filled = {
+        "engine_version": load.trace.engine_version,
+        "attention_backend": load.configuration.attention_backend,
+        "engine_args": config.engine_args.model_copy(update=start.chosen),
+    }
+    return config.model_copy(update=filled), start
+
+
+@contextmanager
+def _blaming_own_names(config: Config) -> Iterator[None]:
+    args = config.engine_args
     try:
-        costing = costing_for(configuration)
+        yield
     except CannotAnswer as error:
         if (name := args.ENGINE.setting(error.field)) in type(args).model_fields:
             error.field = f"engine_args.{name}"
         raise
-    start = _RULES[config.engine].started(args, costing)
-    filled = {
-        "engine_version": costing.trace.engine_version,
-        "attention_backend": configuration.attention_backend,
-        "engine_args": args.model_copy(update=start.chosen),
-    }
-    return Deployment(
-        config.model_copy(update=filled), costing, start.settings, start.memory, start.warnings
-    )

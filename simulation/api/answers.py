@@ -64,6 +64,7 @@ class SignatureUse(BaseModel):
     source: Source
     reused: bool
     first_profiled_for: str | None
+    first_profiled_with: str | None = Field(None, description="An engine and its version.")
 
 
 class RequestTimes(BaseModel):

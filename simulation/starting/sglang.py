@@ -3,9 +3,8 @@
 from profiling.latency.models import Trace
 from simulation import sglang_startup
 from simulation.config import Config, SglangArgs
-from simulation.costing import Costing
 from simulation.memory import MemoryBudget
-from simulation.starting.started import ELEMENT_BYTES, Started, flags, has_fp8_weights
+from simulation.starting.started import ELEMENT_BYTES, Load, Started, flags, has_fp8_weights
 
 FILLED = (
     "context_length",
@@ -26,8 +25,8 @@ def command(config: Config, trace: Trace) -> list[str]:
     return words + flags(config.engine_args.model_dump(exclude_defaults=True))
 
 
-def started(args: SglangArgs, costing: Costing) -> Started:
-    trace, configuration, total = costing.trace, costing.configuration, costing.gpu.memory_bytes
+def started(args: SglangArgs, load: Load) -> Started:
+    trace, configuration, total = load.trace, load.configuration, load.gpu.memory_bytes
     cache_dtype = trace.dtype if args.kv_cache_dtype == "auto" else configuration.kv_cache_dtype
     model = sglang_startup.Model(
         name=configuration.model,

@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from profiling.latency.models import Trace
+from profiling.latency.configuration import Configuration
+from profiling.latency.models import Gpu, Trace
 from simulation.core.settings import SchedulerSettings
 from simulation.core.sglang.settings import SglangSettings
 from simulation.memory import MemoryBudget
@@ -10,6 +11,15 @@ from simulation.memory import MemoryBudget
 ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
 Settings = SchedulerSettings | SglangSettings
+
+
+class Load(NamedTuple):
+    """What an engine is asked to start, and where."""
+
+    configuration: Configuration
+    trace: Trace
+    gpu: Gpu
+    sampler_bytes_per_request: float = 0.0  # Known once it is measured.
 
 
 class Started(NamedTuple):

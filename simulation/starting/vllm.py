@@ -9,9 +9,8 @@ from profiling.latency.models import Gpu, Trace
 from simulation.config import Config, EngineArgs
 from simulation.core.capacity import blocks_needed, cache_layout
 from simulation.core.settings import SchedulerSettings
-from simulation.costing import Costing
 from simulation.memory import MemoryBudget, gib, memory_budget
-from simulation.starting.started import ELEMENT_BYTES, Started, flags, has_fp8_weights
+from simulation.starting.started import ELEMENT_BYTES, Load, Started, flags, has_fp8_weights
 
 
 def command(config: Config, trace: Trace) -> list[str]:
@@ -23,8 +22,8 @@ def command(config: Config, trace: Trace) -> list[str]:
     return words + flags(config.engine_args.model_dump(exclude_defaults=True))
 
 
-def started(args: EngineArgs, costing: Costing) -> Started:
-    config, trace = costing.configuration, costing.trace
+def started(args: EngineArgs, load: Load) -> Started:
+    config, trace = load.configuration, load.trace
     length = args.max_model_len or trace.max_model_len
     if length > (supported := _longest_supported(trace)):
         raise CannotAnswer(
@@ -32,14 +31,14 @@ def started(args: EngineArgs, costing: Costing) -> Started:
             "engine_args.max_model_len",
         )
 
-    start, warnings = _start(args, costing, length), []
+    start, warnings = _start(args, load, length), []
     if not start.fits:
         longest = bisect_left(
-            range(1, length), True, key=lambda tokens: not _start(args, costing, tokens).fits
+            range(1, length), True, key=lambda tokens: not _start(args, load, tokens).fits
         )
         if args.max_model_len or not longest:
             raise _does_not_fit(config, args, start, longest)
-        start = _start(args, costing, longest)
+        start = _start(args, load, longest)
         warnings.append(
             f"max_model_len was lowered from the model's {length:,} to {longest:,} tokens, "
             "which is what the KV cache holds. vLLM will not start without that flag."
@@ -82,10 +81,10 @@ class _Start:
         )
 
 
-def _start(args: EngineArgs, costing: Costing, max_model_len: int) -> _Start:
-    trace = costing.trace
+def _start(args: EngineArgs, load: Load, max_model_len: int) -> _Start:
+    trace = load.trace
     cache_dtype = trace.dtype if args.kv_cache_dtype == "auto" else args.kv_cache_dtype
-    tokens, seqs = _batch_limits(args, costing.gpu, max_model_len)
+    tokens, seqs = _batch_limits(args, load.gpu, max_model_len)
     try:
         layout = cache_layout(trace.kv_layers, args.block_size, ELEMENT_BYTES[cache_dtype])
         settings = SchedulerSettings(
@@ -106,9 +105,9 @@ def _start(args: EngineArgs, costing: Costing, max_model_len: int) -> _Start:
     memory = memory_budget(
         trace,
         settings,
-        total_bytes=costing.gpu.memory_bytes,
+        total_bytes=load.gpu.memory_bytes,
         utilization=args.gpu_memory_utilization,
-        sampler_bytes_per_request=costing.sampler_bytes_per_request,
+        sampler_bytes_per_request=load.sampler_bytes_per_request,
     )
     blocks = args.num_gpu_blocks_override or max(layout.num_gpu_blocks(memory.kv_cache), 1)
     return _Start(replace(settings, num_gpu_blocks=blocks), memory, layout.bytes_per_block)

@@ -8,21 +8,23 @@ import numpy as np
 from dooly_web.errors import BadInput
 from simulation.core.capacity import longest_request
 from simulation.core.workload import NO_PREFIX, Workload
-from simulation.deployment import Deployment
+from simulation.deployment import Deployment, Launch
 
 Json = dict[str, Any]
 
 
-def make_plan(deployment: Deployment, runs: Mapping[str, Workload], time_steps: bool) -> Json:
-    config, costing = deployment.config, deployment.costing
+def make_plan(
+    deployment: Deployment | Launch, runs: Mapping[str, Workload], time_steps: bool
+) -> Json:
+    config = deployment.config
     longest = longest_request(deployment.settings)
     return {
         "format": "dooly-record-plan",
         "version": 1,
         "model": config.model,
-        "config": costing.trace.model.config,
+        "config": deployment.trace.model.config,
         "gpu": config.gpu,
-        "device_names": costing.gpu.device_names,
+        "device_names": deployment.gpu.device_names,
         "engine": config.engine,
         "engine_version": config.engine_version,
         "attention_backend": config.attention_backend,

@@ -13,9 +13,10 @@ from django.core.management import CommandError
 from dooly_web.command import DatabaseCommand, read_json
 from profiling.latency import tracing
 from profiling.latency.engines import ENGINES, VLLM, Engine
+from profiling.latency.errors import CannotAnswer
 from simulation.config import Config
 from simulation.core.workload import Workload
-from simulation.deployment import Deployment, resolve
+from simulation.deployment import Deployment, Launch, launch, resolve
 from simulation.predict import ensure_traces
 from simulation.validation import flags, recordings, standard_set
 from simulation.validation.plans import make_plan
@@ -79,6 +80,11 @@ class Command(DatabaseCommand):
             deployment = _deployment(given, int(longest))
         else:
             deployment = _deployment(given)
+            if isinstance(deployment, Launch):
+                raise CommandError(
+                    "The standard set is paced by a prediction, and this configuration has no "
+                    "costs yet. Profile it first, or give the requests with --like or --workload."
+                )
             paced = standard_set.StandardSet(deployment.config, options["seed"])
             runs = paced.lasting(options["seconds"])
         runs = _chosen(runs, options["runs"] or list(runs))
@@ -89,7 +95,11 @@ class Command(DatabaseCommand):
         elif out:
             self.record(document, out, deployment.config.engine)
 
-    def describe(self, deployment: Deployment, runs: dict[str, Workload]) -> None:
+    def describe(self, deployment: Deployment | Launch, runs: dict[str, Workload]) -> None:
+        if isinstance(deployment, Launch):
+            for name, run in runs.items():
+                self.stdout.write(f"{name}: {len(run):,} requests")
+            return
         times = {name: standard_set.serving_s(deployment.config, runs[name]) for name in runs}
         for name, time_s in times.items():
             self.stdout.write(f"{name}: {len(runs[name]):,} requests, about {time_s:.1f} s")
@@ -131,17 +141,27 @@ def _check_can_record(out: Path, engine: Engine) -> None:
         )
 
 
-def _deployment(given: dict[str, Any], longest_request: int = 0) -> Deployment:
+def _deployment(given: dict[str, Any], longest_request: int = 0) -> Deployment | Launch:
     """The context is kept short, so that a KV cache a little smaller than predicted will do."""
     config = Config.model_validate(given)
     ensure_traces([config])
     spare = standard_set.SPARE_TOKENS[config.engine]
     needed = max(longest_request + spare, standard_set.LONGEST_REQUEST)
     name = config.engine_args.ENGINE.setting("max_model_len")
-    args = {name: min(resolve(config).settings.max_model_len, needed)}
-    return resolve(
+    args = {name: min(_started(config).settings.max_model_len, needed)}
+    return _started(
         Config.model_validate(given | {"engine_args": args | given.get("engine_args", {})})
     )
+
+
+def _started(config: Config) -> Deployment | Launch:
+    """An engine may be recorded before it is profiled."""
+    try:
+        return resolve(config)
+    except CannotAnswer as error:
+        if error.field != "config":
+            raise
+    return launch(config)
 
 
 def _given_runs(like: Path | None, sources: list[str]) -> dict[str, Workload]:
