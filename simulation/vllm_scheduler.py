@@ -4,6 +4,7 @@ It is far slower than `simulation.core`, which the tests hold to its batches.
 """
 
 import json
+import os
 import tempfile
 from collections import deque
 from functools import cache
@@ -84,6 +85,7 @@ class VllmScheduler:
 
     def __init__(self, tokens: Tokens, settings: SchedulerSettings) -> None:
         try:
+            _import_vllm()
             from vllm.utils.hashing import sha256
             from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
         except ModuleNotFoundError as error:
@@ -119,9 +121,10 @@ class VllmScheduler:
         ids, scheduled = list(decision.num_scheduled_tokens), decision.num_scheduled_tokens.values()
         requests = [scheduler.requests[id_] for id_ in ids]
         samples = [not request.is_prefill_chunk for request in requests]
+        rows = {"req_id_to_index": {id_: row for row, id_ in enumerate(ids)}}
         output = ModelRunnerOutput(
             req_ids=ids,
-            req_id_to_index={id_: row for row, id_ in enumerate(ids)},
+            **(rows if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__ else {}),
             sampled_token_ids=[
                 [self._tokens.own(int(id_))] if sample else []
                 for id_, sample in zip(ids, samples, strict=True)
@@ -135,7 +138,8 @@ class VllmScheduler:
         batch.scheduled[:size] = list(scheduled)
         batch.computed[:size] = [request.num_computed_tokens for request in requests]
         batch.computed[:size] -= batch.scheduled[:size]
-        resumed = decision.scheduled_cached_reqs.resumed_req_ids
+        # The V2 model runner, the only one in 0.35, is sent a resumed request as a new one.
+        resumed = getattr(decision.scheduled_cached_reqs, "resumed_req_ids", ())
         batch.num_admitted = len(decision.scheduled_new_reqs) + len(resumed)
         batch.num_preempted = len(decision.preempted_req_ids)
         batch.preempted[: batch.num_preempted] = [int(id_) for id_ in decision.preempted_req_ids]
@@ -153,9 +157,7 @@ def _once(function: Any, *args: Any) -> None:
 
 
 def _new_scheduler(settings: SchedulerSettings) -> Any:
-    import torch
     from vllm import config
-    from vllm.v1 import kv_cache_interface as kv
     from vllm.v1.structured_output import StructuredOutputManager
 
     engine = config.VllmConfig(
@@ -175,25 +177,50 @@ def _new_scheduler(settings: SchedulerSettings) -> Any:
         ),
     )
     engine.cache_config.num_gpu_blocks = settings.num_gpu_blocks
-    page = {
-        "block_size": settings.block_size,
-        "num_kv_heads": 1,
-        "head_size": 1,
-        "dtype": torch.half,
-    }
-    specs = [
-        kv.SlidingWindowSpec(**page, sliding_window=window)
-        if window
-        else kv.FullAttentionSpec(**page)
-        for window in settings.group_windows
-    ]
-    groups = [kv.KVCacheGroupSpec([f"layer{number}"], spec) for number, spec in enumerate(specs)]
     return engine.scheduler_config.get_scheduler_cls()(
         vllm_config=engine,
-        kv_cache_config=kv.KVCacheConfig(settings.num_gpu_blocks, [], groups),
+        kv_cache_config=_cache_config(settings, engine.cache_config),
         structured_output_manager=StructuredOutputManager(engine),
         block_size=settings.block_size,
     )
+
+
+def _cache_config(settings: SchedulerSettings, options: Any) -> Any:
+    """vLLM 0.26 tells a window by a layer's spec, and 0.35 by the manager of its blocks."""
+    import torch
+    from vllm.v1 import kv_cache_interface as kv
+    from vllm.v1.core import single_type_kv_cache_manager as managers
+
+    page = {"num_kv_heads": 1, "head_size": 1, "dtype": torch.half}
+    page["block_size"] = settings.block_size
+
+    def group(name: str, window: int | None) -> Any:
+        sliding = {"sliding_window": window} if window else {}
+        if hasattr(kv, "KVCacheGroupSpec"):
+            spec = kv.SlidingWindowSpec if window else kv.FullAttentionSpec
+            return kv.KVCacheGroupSpec([name], spec(**page, **sliding))
+        manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
+        layer = manager.layer_config(kv.AttentionSpec(**page), **sliding)
+        return kv.KVCacheGroup.from_layers({name: layer})
+
+    groups = [group(f"layer{n}", window) for n, window in enumerate(settings.group_windows)]
+    # An engine passes this on. Left out, it would not be the default that users get.
+    retention = "prefix_cache_retention_interval"
+    policy = {retention: getattr(options, retention)} if hasattr(options, retention) else {}
+    return kv.KVCacheConfig(settings.num_gpu_blocks, [], groups, **policy)
+
+
+@cache
+def _import_vllm() -> None:
+    """With no GPU vLLM turns Triton off for good, unless it is told that none is visible.
+
+    It would then schedule for its V1 model runner, and the probe could not trace in this process.
+    """
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    import vllm.config  # noqa: F401
 
 
 @cache

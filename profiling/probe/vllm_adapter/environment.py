@@ -5,50 +5,31 @@ Call `prepare` before anything else imports vLLM.
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
-import subprocess
-import tempfile
-from pathlib import Path
+import sys
 from typing import Any
 
+from profiling.probe.driver import load_driver
 from profiling.probe.errors import ProbeError
 from profiling.probe.versions import Versions
 
-VERSIONS = Versions("vLLM", "vllm", measured=("0.26.0",))
+VERSIONS = Versions("vLLM", "vllm", measured=("0.26.0",), traced=("0.35.0",))
 SUPPORTED_VERSION = VERSIONS.measured[0]
-
-# What vLLM's compiled extensions import from the driver.
-_DRIVER_FUNCTIONS = """
-    cuCtxGetCurrent cuCtxSetCurrent cuDeviceGetAttribute cuDevicePrimaryCtxRetain cuGetErrorString
-    cuGetProcAddress_v2 cuMemAddressFree cuMemAddressReserve cuMemCreate cuMemMap cuMemRelease
-    cuMemGetAllocationGranularity cuMemSetAccess cuMemUnmap cuPointerGetAttribute
-    cuTensorMapEncodeTiled
-"""
-_NO_DEVICE = 100
 
 
 def engine_version(measuring: bool = False) -> str:
     return VERSIONS.installed(measuring)
 
 
-def _load_driver() -> None:
-    """Load the driver, or a stand-in whose calls all fail, so that vLLM's operators register."""
-    try:
-        ctypes.CDLL("libcuda.so.1")
-        return
-    except OSError:
-        pass
-    source = "".join(f"int {f}() {{ return {_NO_DEVICE}; }}\n" for f in _DRIVER_FUNCTIONS.split())
-    with tempfile.TemporaryDirectory() as folder:
-        library = str(Path(folder, "libcuda.so.1"))
-        command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, "-xc", "-"]
-        try:
-            subprocess.run(command, input=source, text=True, check=True, capture_output=True)
-        except (OSError, subprocess.CalledProcessError) as error:
-            raise ProbeError(f"tracing without a GPU needs a C compiler (cc): {error}") from None
-        ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL)
+def _check_triton_is_on() -> None:
+    """vLLM decides on import. Without Triton it picks other kernels, and its V1 runner."""
+    decided = sys.modules.get("vllm.triton_utils")
+    if decided and not decided.HAS_TRITON:
+        raise ProbeError(
+            "vLLM was imported before the probe was set up, and has turned Triton off: "
+            "call profiling.probe.vllm_adapter.environment.prepare() first"
+        )
 
 
 def _pretend_to_be_hopper() -> None:
@@ -97,12 +78,13 @@ def inspect_models_in_process() -> None:
 @functools.cache
 def prepare() -> None:
     engine_version()
+    _check_triton_is_on()
     set_variables()
     import torch
 
     if not torch.cuda.is_available():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
-        _load_driver()
+        load_driver()
         _pretend_to_be_hopper()
     inspect_models_in_process()

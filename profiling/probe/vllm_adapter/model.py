@@ -11,12 +11,14 @@ import torch
 import vllm.ir
 from vllm.config import CompilationMode, VllmConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from profiling.probe.errors import ProbeError
 from profiling.probe.vllm_adapter.configs import Config, model_folder
 from profiling.probe.vllm_adapter.parallel import rank_zero
 
@@ -41,6 +43,11 @@ def configured(config: Config, **engine_args: Any) -> Iterator[VllmConfig]:
             **engine_args,
         )
         settings = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        if getattr(settings.compilation_config, "use_breakable_cudagraph", False):
+            raise ProbeError(
+                f"vLLM serves {settings.model_config.architecture} in CUDA graphs without its "
+                "compiler, which is not modelled"
+            )
         settings.compilation_config.mode = CompilationMode.NONE
         settings.kernel_config.ir_op_priority.set_default()
         vllm.ir.set_default_torch_wrap(False)
@@ -56,8 +63,32 @@ def _forget_rotary_tables() -> None:
     _ROPE_DICT.clear()
 
 
+def _call_through_hooks(layer: torch.nn.Module) -> None:
+    """Have a direct call of `forward` run the module's hooks, by which the tracer follows it."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        del layer.forward
+        try:
+            return layer(*args, **kwargs)
+        finally:
+            layer.forward = forward
+
+    layer.forward = forward
+
+
+def _let_attention_run_on_meta() -> None:
+    """It only fills its argument, and vLLM 0.35 gives it no version for empty tensors."""
+    attention = torch.ops.vllm.unified_attention_with_output.default
+    if not attention.has_kernel_for_dispatch_key(torch._C.DispatchKey.Meta):
+        torch.library.register_fake(attention, lambda *_, **__: None)
+
+
 def without_weights(settings: VllmConfig) -> torch.nn.Module:
     _forget_rotary_tables()
+    _let_attention_run_on_meta()
+    from_transformers = settings.model_config.using_transformers_backend()
+    if from_transformers:  # Its parameters are put on this device, whatever the default is.
+        settings.device_config.device = META
     # Processing the KV cache's scales reads their values, and meta tensors have none.
     with (
         set_default_torch_dtype(settings.model_config.dtype),
@@ -66,6 +97,9 @@ def without_weights(settings: VllmConfig) -> torch.nn.Module:
     ):
         model: torch.nn.Module = initialize_model(vllm_config=settings)
         process_weights_after_loading(model, settings.model_config, META)
+    for layer in model.modules():
+        if from_transformers and isinstance(layer, Attention):
+            _call_through_hooks(layer)
     return model.eval()
 
 
