@@ -15,7 +15,7 @@ from sglang.srt.layers.dp_attention import initialize_dp_attention
 from sglang.srt.server_args import ServerArgs, set_global_server_args_for_scheduler
 
 from profiling.probe.configs import Config, model_folder
-from profiling.probe.ranks import making_fake_groups
+from profiling.probe.fake_groups import making_fake_groups
 
 
 @contextmanager

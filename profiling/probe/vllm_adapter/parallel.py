@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 from vllm.distributed import parallel_state
 
-from profiling.probe.ranks import making_fake_groups
+from profiling.probe.fake_groups import making_fake_groups
 
 
 @contextmanager
