@@ -5,6 +5,9 @@ import numpy as np
 from simulation.core.costs import FEATURES
 from simulation.core.structs import Floats, Ids, Ints, Struct
 
+# vLLM's steps have no kind. SGLang's only prefill or only decode, or are passes that found no work.
+MIXED, PREFILL, DECODE, IDLE = range(4)
+
 
 class Batch(Struct):
     # Set by the scheduler. Row i gives request[i] scheduled[i] tokens after its first computed[i].
@@ -12,6 +15,7 @@ class Batch(Struct):
     computed: Ints
     scheduled: Ints
     samples: Ints  # 1 where the row reaches the request's last token, and so yields another
+    kind: int
     size: int
     tokens: int
     num_admitted: int  # the last rows, which came from the waiting queue

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from simulation.core.settings import SchedulerSettings
+from simulation.core.settings import SchedulerSettings, Settings
+from simulation.core.sglang.settings import SglangSettings
 
 
 @dataclass(frozen=True)
@@ -65,12 +66,14 @@ def longest_model_len(settings: SchedulerSettings) -> int:
     return bisect_right(lengths, settings.num_gpu_blocks, key=lambda n: blocks_needed(settings, n))
 
 
-def longest_request(settings: SchedulerSettings) -> int:
+def longest_request(settings: Settings) -> int:
     """The most tokens, prompt plus output, of a request that is sure to finish.
 
-    The pool keeps one null block that the start-up check forgets, so a request that needs the
+    vLLM's pool keeps one null block that the start-up check forgets, so a request that needs the
     whole pool would wait for ever.
     """
+    if isinstance(settings, SglangSettings):
+        return settings.longest_request
 
     def peak_blocks(tokens: int) -> int:
         blocks = -(-(tokens - 1) // settings.block_size)  # the last token is never computed

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from simulation.core.settings import SchedulerSettings
+from simulation.core.settings import Settings
 
 MODES = ("full", "piecewise", "none")
 FULL, PIECEWISE, NO_GRAPH = range(len(MODES))
@@ -59,6 +59,7 @@ class StepCosts:
     host_ms: NDArray[np.float64]  # [phase, mode, feature]; the HTTP phases are 0 without HTTP
     waits_for_gpu: bool = False  # planning attention blocks until the GPU is idle
     sustained_load: SustainedLoad | None = None  # None: the GPU keeps the pace of its sweeps
+    prefill_waits_for_gpu: bool = False  # it does so in every step but those of a full graph
 
     def __post_init__(self) -> None:
         for name in ("body_ms", "head_ms", "attention_params", "attention_calls", "host_ms"):
@@ -73,7 +74,7 @@ class StepCosts:
         if self.sustained_load and len(self.sustained_load.ratios) != len(self.body_ms):
             raise ValueError("sustained_load.ratios needs a row for each of body_ms.")
 
-    def check_covers(self, settings: SchedulerSettings) -> None:
+    def check_covers(self, settings: Settings) -> None:
         """Refuse tables that end before the largest step that `settings` allows."""
         if len(self.body_ms) <= settings.max_num_batched_tokens:
             raise ValueError(f"body_ms must reach {settings.max_num_batched_tokens} tokens.")

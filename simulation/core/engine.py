@@ -1,6 +1,6 @@
 """One replica's engine core: the thread that schedules steps, launches them and waits for them.
 
-It alternates between two kinds of turn, as vLLM's busy loop does. In the first it takes in new
+It alternates between two kinds of turn, as both engines' loops do. In the first it takes in new
 requests, then schedules and launches a step. When as many steps are in flight as it allows (two
 with async scheduling, else one), or it has nothing to schedule, it blocks until the oldest ends,
 and in the second kind of turn passes that step's tokens on.
@@ -21,6 +21,7 @@ MOST_EMPTY_STEPS = 100  # in a row; a handful is the most that a sound scheduler
 
 class Engine(Struct):
     replica: int
+    pause_s: float
     ledger: Ledger
     timer: StepTimer
     occupancy: Occupancy
@@ -47,9 +48,10 @@ class Engine(Struct):
         timer: StepTimer,
         occupancy: Occupancy,
         recorder: StepRecorder,
+        pause_s: float = PAUSE_S,
     ) -> None:
         self.replica, self.ledger, self.timer = replica, ledger, timer
-        self.occupancy, self.recorder = occupancy, recorder
+        self.occupancy, self.recorder, self.pause_s = occupancy, recorder, pause_s
         self.front_end = FrontEnd(ledger, timer)
         self.batches = [Batch(recorder.most_rows) for _ in range(depth)]
 
@@ -124,7 +126,7 @@ class Engine(Struct):
 
     def _pause_if_stalled(self) -> None:
         if not self.launched_work and self.has_requests():
-            self.now_s += PAUSE_S
+            self.now_s += self.pause_s
 
     def _note_moves(self, batch: Batch) -> int:
         """Record a step's preemptions and admissions. Returns the length of those admitted."""

@@ -1,9 +1,11 @@
-"""Which CUDA graphs vLLM captures, and how a step is padded to fit one."""
+"""Which CUDA graphs vLLM captures, and how either engine pads a step to fit one."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from simulation.core.settings import SchedulerSettings
+from simulation.core.settings import SchedulerSettings, Settings
+from simulation.core.sglang.graphs import PREFILL_PADDING_FACTOR
+from simulation.core.sglang.settings import SglangSettings
 
 LARGEST_CAPTURE = 512
 
@@ -20,5 +22,19 @@ def capture_sizes(settings: SchedulerSettings) -> list[int]:
 
 def padded_tokens(settings: SchedulerSettings) -> NDArray[np.int64]:
     """The padded size of a step, indexed by its tokens, as far as the graphs reach."""
-    sizes = np.array([0, *capture_sizes(settings)])
+    return _padding(capture_sizes(settings))
+
+
+def graph_tables(settings: Settings) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """As `padded_tokens`, for full graphs and for piecewise ones. 0 stands for no graph."""
+    if isinstance(settings, SglangSettings):
+        prefill = _padding(settings.prefill_graph_sizes)
+        prefill[prefill > PREFILL_PADDING_FACTOR * np.arange(len(prefill))] = 0
+        return _padding(settings.decode_graph_sizes), prefill
+    padded = padded_tokens(settings)
+    return padded[padded <= settings.max_num_seqs], padded  # a request's slot for each token
+
+
+def _padding(graph_sizes: list[int]) -> NDArray[np.int64]:
+    sizes = np.array([0, *graph_sizes])
     return sizes[np.searchsorted(sizes, np.arange(sizes[-1] + 1))]

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from simulation.core.sglang.settings import SglangSettings
+
 
 @dataclass(frozen=True, kw_only=True)
 class SchedulerSettings:
@@ -42,3 +44,6 @@ class SchedulerSettings:
     def max_in_flight_tokens(self) -> int:
         """Tokens that can be scheduled and not yet finished: two steps' worth when async."""
         return self.max_num_batched_tokens * (2 if self.async_scheduling else 1)
+
+
+Settings = SchedulerSettings | SglangSettings

@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from profiling.latency.attention_model import PARAMS_SIZE, attention_ms
 from simulation.core import costs
-from simulation.core.batch import Batch
+from simulation.core.batch import DECODE, IDLE, PREFILL, Batch
 from simulation.core.clocks import Clocks
-from simulation.core.graphs import padded_tokens
+from simulation.core.graphs import graph_tables
 from simulation.core.result import Usage
-from simulation.core.settings import SchedulerSettings
+from simulation.core.settings import Settings
 from simulation.core.structs import Floats, Ints, Struct, interpreted
 
 HostTable = Annotated[NDArray[np.float64], np.float64, 3]
@@ -26,9 +26,10 @@ class StepTimer(Struct):
     attention_calls: Floats
     host_table_ms: HostTable
     waits_for_gpu: bool
-    padded_tokens: Ints
-    max_num_seqs: int
     clocks: Clocks
+    prefill_waits_for_gpu: bool
+    full_sizes: Ints
+    piecewise_sizes: Ints
 
     steps_by_tokens: Ints
     steps_by_requests: Ints
@@ -36,7 +37,7 @@ class StepTimer(Struct):
     attention_outside_ms: Floats
     host_features: HostTable
 
-    def __init__(self, settings: SchedulerSettings, step_costs: costs.StepCosts) -> None:
+    def __init__(self, settings: Settings, step_costs: costs.StepCosts) -> None:
         step_costs.check_covers(settings)
         signatures = len(step_costs.attention_calls)
         if step_costs.attention_params.size != signatures * PARAMS_SIZE:
@@ -45,8 +46,9 @@ class StepTimer(Struct):
         self.attention_params = step_costs.attention_params.reshape(signatures, PARAMS_SIZE)
         self.attention_calls = step_costs.attention_calls
         self.host_table_ms, self.waits_for_gpu = step_costs.host_ms, step_costs.waits_for_gpu
-        self.padded_tokens, self.max_num_seqs = padded_tokens(settings), settings.max_num_seqs
         self.clocks = Clocks(step_costs.sustained_load)
+        self.prefill_waits_for_gpu = step_costs.prefill_waits_for_gpu
+        self.full_sizes, self.piecewise_sizes = graph_tables(settings)
         self.steps_by_tokens = np.zeros(len(self.body_ms), np.int64)
         self.steps_by_requests = np.zeros(len(self.head_ms), np.int64)
         self.attention_total_ms, self.attention_outside_ms = np.zeros((2, signatures))
@@ -73,12 +75,13 @@ class StepTimer(Struct):
         features[costs.NEW_REQUESTS], features[costs.NEW_TOKENS] = batch.num_admitted, new_tokens
         self._choose_graph(batch)
         batch.scheduled_s, batch.host_ms = now_s, 0
-        now_s += self.core_s(batch, costs.SCHEDULE)
+        if batch.kind != IDLE:
+            now_s += self.core_s(batch, costs.SCHEDULE)
         if not batch.size:
             batch.launched_s = batch.gpu_end_s = now_s
             return
         now_s += self.core_s(batch, costs.PREPARE)
-        if self.waits_for_gpu:
+        if self.waits_for_gpu or (self.prefill_waits_for_gpu and batch.mode != costs.FULL):
             now_s = max(now_s, gpu_free_s)
         batch.launch_s = now_s + self.core_s(batch, costs.PLAN)
         launch_end_s = batch.launch_s + self.core_s(batch, costs.LAUNCH)
@@ -111,13 +114,13 @@ class StepTimer(Struct):
         return ms * 1e-3
 
     def _choose_graph(self, batch: Batch) -> None:
-        if not 0 < batch.tokens < len(self.padded_tokens):
-            batch.mode, batch.padded_tokens = costs.NO_GRAPH, batch.tokens
-            return
-        batch.padded_tokens = self.padded_tokens[batch.tokens]
-        # A full graph needs one token per request, and a request's slot for each padded token.
-        full = batch.tokens == batch.size and batch.padded_tokens <= self.max_num_seqs
-        batch.mode = costs.FULL if full else costs.PIECEWISE
+        tokens, full, piecewise = batch.tokens, self.full_sizes, self.piecewise_sizes
+        if batch.kind != PREFILL and 0 < tokens < len(full) and tokens == batch.size:
+            batch.mode, batch.padded_tokens = costs.FULL, full[tokens]
+        elif batch.kind != DECODE and tokens < len(piecewise) and piecewise[tokens]:
+            batch.mode, batch.padded_tokens = costs.PIECEWISE, piecewise[tokens]
+        else:
+            batch.mode, batch.padded_tokens = costs.NO_GRAPH, tokens
 
     def _attention_ms(self, batch: Batch) -> float:
         total_ms = 0.0

@@ -47,7 +47,7 @@ def interpreted(method: _Method) -> _Method:
 @cache
 def _source_digest() -> str:
     """Part of every type's name, as Numba's cache only watches the file of the function called."""
-    files = sorted(Path(__file__).parent.glob("*.py"))
+    files = sorted(Path(__file__).parent.rglob("*.py"))
     files += sorted(Path(attention_model.__file__).parent.glob("attention*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 

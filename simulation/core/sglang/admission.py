@@ -1,0 +1,155 @@
+"""Which requests join a prefill step, and with how many tokens: SGLang's PrefillAdder.
+
+Three budgets bound a step. Two count its tokens. The third is the pool, less what the requests in
+it are expected to need yet.
+"""
+
+import numpy as np
+
+from simulation.core.batch import Batch
+from simulation.core.sglang.radix_cache import RadixCache
+from simulation.core.sglang.request import Requests
+from simulation.core.sglang.settings import NO_CHUNKS, SglangSettings
+from simulation.core.structs import Ids, Ints, Struct
+
+MOST_EXPECTED = 4096  # of one request's output tokens, no more are planned for
+UNLIMITED = 2**62
+GO_ON, STEP_FULL, POOL_FULL = range(3)
+
+_ORDER_BITS = 32
+
+
+class Admission(Struct):
+    requests: Requests
+    cache: RadixCache
+    running: Ids
+    num_running: int
+    chunk_size: int
+    max_prefill_tokens: int
+    # For the step being filled.
+    chunk_left: int
+    prefill_left: int
+    expected: float  # the tokens that the step and later ones are thought to take from the pool
+    promised: int  # those that the step itself takes
+    # Without the radix cache: the requests, by the tokens that they have left to sample.
+    lives: Ints  # those tokens, shifted left, and an index into `lengths`
+    lengths: Ints
+    num_lives: int
+
+    def __init__(
+        self, settings: SglangSettings, requests: Requests, cache: RadixCache, running: Ids
+    ) -> None:
+        self.requests, self.cache, self.running = requests, cache, running
+        chunk = settings.chunked_prefill_size
+        self.chunk_size = UNLIMITED if chunk == NO_CHUNKS else chunk
+        self.max_prefill_tokens = settings.max_prefill_tokens
+        self.lives, self.lengths = np.zeros((2, len(running)), np.int64)
+
+    def begin(self, num_running: int, new_token_ratio: float) -> None:
+        expected = 0.0
+        for index in self.running[:num_running]:
+            request = self.requests[index]
+            expected += min(request.wanted - request.sampled, MOST_EXPECTED) * new_token_ratio
+        self.num_running, self.expected = num_running, expected
+        self.chunk_left, self.prefill_left = self.chunk_size, self.max_prefill_tokens
+        self.promised = self.num_lives = 0
+
+    def add_next_chunk(self, batch: Batch, index: int) -> None:
+        """A prompt that has begun always goes on, by a smaller chunk if the pool looks short."""
+        spare = int(self._spare())
+        self._add(batch, index, min(self.chunk_left, spare) if spare > 0 else self.chunk_left)
+
+    def try_to_add(self, batch: Batch, index: int) -> int:
+        """Returns whether there may be room for another request, and if not, what is full."""
+        cache, request = self.cache, self.requests[index]
+        node = cache.match(index, cache.root, request.prompt + request.sampled - 1)
+        hit = cache.forest.nodes[node].end
+        if cache.enabled:
+            verdict = self._judge(batch, index, node, request.prompt + request.sampled - hit)
+        else:
+            verdict = GO_ON if self._outlasts_growth(batch, index) else POOL_FULL
+        if verdict != GO_ON:
+            return verdict
+        if self.chunk_left <= 0:
+            return STEP_FULL
+        cache.lock(node)
+        request.node, request.computed = node, hit
+        self._add(batch, index, self.chunk_left)
+        if self._spare() <= 0:
+            return POOL_FULL
+        return GO_ON if min(self.prefill_left, self.chunk_left) > 0 else STEP_FULL
+
+    def _spare(self) -> float:
+        return self.cache.room() - self.expected
+
+    def _judge(self, batch: Batch, index: int, node: int, tokens: int) -> int:
+        cache, request = self.cache, self.requests[index]
+        needed = tokens + min(request.wanted - request.sampled, MOST_EXPECTED) + cache.page_size
+        if needed >= self._spare():
+            return POOL_FULL
+        if self.chunk_size == UNLIMITED and batch.size and cache.paged(tokens) >= self.prefill_left:
+            return STEP_FULL
+        cache.lock(node)  # Its own prefix no longer counts as room.
+        fits = needed < self._spare()
+        cache.unlock(node)
+        return GO_ON if fits else POOL_FULL
+
+    def _add(self, batch: Batch, index: int, most_tokens: int) -> None:
+        request, row = self.requests[index], batch.size
+        left = request.prompt + request.sampled - request.computed
+        tokens = min(left, most_tokens)
+        batch.request[row], batch.computed[row] = index, request.computed
+        batch.scheduled[row], batch.samples[row] = tokens, tokens == left
+        batch.size += 1
+        batch.tokens += tokens
+        paged = self.cache.paged(tokens)
+        self.chunk_left -= paged
+        self.prefill_left -= paged
+        self.promised += paged + self.cache.page_size
+        output = min(request.wanted, MOST_EXPECTED) if tokens == left else 0
+        self.expected += paged + output + self.cache.page_size
+
+    def _outlasts_growth(self, batch: Batch, index: int) -> bool:
+        """Whether the pool holds out as every request grows to its end, and then leaves.
+
+        SGLang asks this instead when it has no radix cache and a request has `ignore_eos`.
+        """
+        request = self.requests[index]
+        tokens = self.cache.paged(request.prompt + request.sampled)
+        if tokens > self._spare():
+            return False
+        if self.num_lives:
+            self._place_life(index)
+        else:
+            self._note_life(index)
+            for other in self.running[: self.num_running]:
+                self._note_life(other)
+            if batch.size:
+                self._note_life(batch.request[0])
+            self.lives[: self.num_lives].sort()
+        room = self.cache.room() - self.promised - tokens
+        for position in range(self.num_lives):
+            left, order = divmod(self.lives[position], 1 << _ORDER_BITS)
+            if room <= (left + 1) * (self.num_lives - position):
+                return False
+            room += self.lengths[order]
+        return True
+
+    def _note_life(self, index: int) -> None:
+        request, order = self.requests[index], self.num_lives
+        left = request.wanted - request.sampled
+        if left:
+            self.lives[order] = (left << _ORDER_BITS) + order
+            self.lengths[order] = request.prompt + request.sampled
+            self.num_lives += 1
+
+    def _place_life(self, index: int) -> None:
+        """As in SGLang, even the longest life goes before the last."""
+        lives, last = self.lives, self.num_lives
+        self._note_life(index)
+        life, place = lives[last], 0
+        while place < last - 1 and life >> _ORDER_BITS > lives[place] >> _ORDER_BITS:
+            place += 1
+        for position in range(last, place, -1):
+            lives[position] = lives[position - 1]
+        lives[place] = life

@@ -1,0 +1,166 @@
+"""One replica's KV pool, and the tree of prefixes that it keeps.
+
+Tokens are counted, never listed. A request holds a lock on one node, and so on the path to it, and
+owns whatever it has computed beyond. Eviction takes whole leaves, the least recently used first.
+
+A use is marked only on the last node of a path, and a lock counted only on the nodes that it
+changes, so that neither takes time in proportion to the path's length. An evicted leaf leaves its
+mark to its parent.
+"""
+
+from simulation.core.prefixes import Prefixes
+from simulation.core.sglang.forest import NO_NODE, Forest
+from simulation.core.sglang.settings import SglangSettings
+from simulation.core.structs import Struct
+
+
+class RadixCache(Struct):
+    forest: Forest
+    prefixes: Prefixes
+    root: int  # also joins the two ends of the list of evictable leaves
+    enabled: bool
+    page_size: int
+    size: int
+    free: int
+    evictable: int
+    clock: int
+
+    def __init__(
+        self, settings: SglangSettings, forest: Forest, prefixes: Prefixes, replica: int
+    ) -> None:
+        self.forest, self.prefixes, self.root = forest, prefixes, 1 + replica
+        self.enabled, self.page_size = not settings.disable_radix_cache, settings.page_size
+        self.size = self.free = settings.max_total_tokens
+        root = forest.nodes[self.root]
+        root["locks"], root["older"], root["newer"] = 1, self.root, self.root
+
+    def room(self) -> int:
+        return self.free + self.evictable
+
+    def paged(self, tokens: int) -> int:
+        """Rounded up to whole pages."""
+        return -(-tokens // self.page_size) * self.page_size
+
+    def match(self, index: int, node: int, tokens: int) -> int:
+        """Follow a request's first `tokens` tokens down from `node`. Returns where they leave."""
+        nodes, page = self.forest.nodes, self.page_size
+        tokens = tokens // page * page if self.enabled else 0
+        while nodes[node].end < tokens:
+            agreed = nodes[node].end + page
+            child = self.forest.child(node, self.prefixes.node(index, agreed))
+            if child == NO_NODE:
+                break
+            end = self._agreement(index, nodes[child].owner, agreed, min(tokens, nodes[child].end))
+            if end < nodes[child].end:
+                self._touch(child)
+                node = self._split(child, end)
+                break
+            node = child
+        self._touch(node)
+        return node
+
+    def insert(self, index: int, held: int, tokens: int) -> int:
+        """Hand a request's whole pages to the tree, and move its lock to the node returned."""
+        if not self.enabled:
+            return held
+        nodes, node = self.forest.nodes, self.match(index, held, tokens)
+        start, end = nodes[node].end, tokens // self.page_size * self.page_size
+        self.free += start - nodes[held].end  # it computed these, but the tree had them
+        if start < end:
+            self._unlist(node)
+            nodes[node].children += 1
+            key = self.prefixes.node(index, start + self.page_size)
+            node = self.forest.make(node, key, index, end)
+            self.evictable += end - start
+            self._touch(node)
+        self.lock(node)
+        self.unlock(held)
+        return node
+
+    def release(self, held: int, tokens: int) -> None:
+        """Take back all that a request of this length has."""
+        self.free += self.paged(tokens) - self.forest.nodes[held].end
+        self.unlock(held)
+
+    def lock(self, node: int) -> None:
+        nodes = self.forest.nodes
+        self._unlist(node)
+        while not nodes[node].locks:
+            nodes[node].locks = 1
+            self.evictable -= self._length(node)
+            node = nodes[node].parent
+        nodes[node].locks += 1
+
+    def unlock(self, held: int) -> None:
+        nodes, node = self.forest.nodes, held
+        while nodes[node].locks == 1:
+            nodes[node].locks = 0
+            self.evictable += self._length(node)
+            node = nodes[node].parent
+        nodes[node].locks -= 1
+        self._list(held)
+
+    def evict_for(self, tokens: int) -> bool:
+        """Evict until this many tokens are free. Returns whether they are."""
+        nodes = self.forest.nodes
+        while self.free < tokens and self.evictable:
+            leaf = nodes[self.root].newer
+            parent, length = nodes[leaf].parent, self._length(leaf)
+            self.free += length
+            self.evictable -= length
+            nodes[parent].children -= 1
+            nodes[parent].used_at = max(nodes[parent].used_at, nodes[leaf].used_at)
+            self._unlist(leaf)
+            self.forest.discard(leaf)
+            self._list(parent)
+        return self.free >= tokens
+
+    def _length(self, node: int) -> int:
+        nodes = self.forest.nodes
+        return nodes[node].end - nodes[nodes[node].parent].end
+
+    def _agreement(self, index: int, other: int, least: int, most: int) -> int:
+        """The whole pages that two requests begin with alike, in tokens, within these bounds."""
+        prefixes, tokens = self.prefixes, most
+        while least < most:
+            if prefixes.node(index, tokens) == prefixes.node(other, tokens):
+                least = tokens
+            else:
+                most = tokens - 1
+            tokens = (least + most + 1) // 2
+        return least // self.page_size * self.page_size
+
+    def _split(self, lower: int, end: int) -> int:
+        """Cut a node's tokens up to `end` off, as its new parent."""
+        forest, record = self.forest, self.forest.nodes[lower]
+        parent = record.parent
+        forest.detach(lower)
+        upper = forest.make(parent, record.key, record.owner, end)
+        forest.nodes[upper].children, forest.nodes[upper].locks = 1, min(record.locks, 1)
+        forest.attach(lower, upper, self.prefixes.node(record.owner, end + self.page_size))
+        return upper
+
+    def _touch(self, node: int) -> None:
+        self.clock += 1
+        self._unlist(node)
+        self.forest.nodes[node].used_at = self.clock
+        self._list(node)
+
+    def _list(self, node: int) -> None:
+        """Enter a node in its place among the evictable leaves, if it is one."""
+        nodes, root, record = self.forest.nodes, self.root, self.forest.nodes[node]
+        if record.locks or record.children:
+            return
+        older = root  # Nearly all belong at one end or the other.
+        if record.used_at > nodes[nodes[root].newer].used_at:
+            older = nodes[root].older
+            while older != root and nodes[older].used_at > record.used_at:
+                older = nodes[older].older
+        record.older, record.newer = older, nodes[older].newer
+        nodes[record.newer].older = nodes[older].newer = node
+
+    def _unlist(self, node: int) -> None:
+        nodes, record = self.forest.nodes, self.forest.nodes[node]
+        if record.newer and node != self.root:
+            nodes[record.older].newer, nodes[record.newer].older = record.newer, record.older
+            record.newer = NO_NODE

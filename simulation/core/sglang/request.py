@@ -1,0 +1,28 @@
+"""What SGLang's scheduler knows of a request."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simulation.core.workload import Workload
+
+REQUEST = np.dtype(
+    [
+        (name, np.int64)
+        for name in (
+            "prompt",
+            "wanted",  # max_new_tokens
+            "sampled",  # output tokens that the scheduler has seen
+            "computed",  # tokens that have a place in the pool
+            "node",  # the one that it has locked; NO_NODE while it waits, and once it is finished
+        )
+    ]
+)
+Requests = Annotated[NDArray[Any], REQUEST, 1]
+
+
+def new_requests(workload: Workload) -> Requests:
+    requests = np.zeros(len(workload), REQUEST)
+    requests["prompt"], requests["wanted"] = workload.input_tokens, workload.output_tokens
+    return requests

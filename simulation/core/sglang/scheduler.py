@@ -1,0 +1,214 @@
+"""SGLang's scheduling policy, first come first served.
+
+A step either prefills or decodes, and it prefills whenever it can. Admission is a bet that the
+running requests will take only a share of the tokens that they may yet ask for. The share falls
+with every decode. When the bet is lost some are retracted, and the share is raised.
+"""
+
+import numpy as np
+
+from simulation.core.batch import DECODE, IDLE, PREFILL, Batch
+from simulation.core.request_queue import NO_REQUEST, RequestQueue
+from simulation.core.sglang.admission import GO_ON, POOL_FULL, Admission
+from simulation.core.sglang.forest import NO_NODE
+from simulation.core.sglang.radix_cache import RadixCache
+from simulation.core.sglang.request import Requests
+from simulation.core.sglang.settings import SglangSettings
+from simulation.core.structs import Ids, Struct
+
+# new_token_ratio starts here, and falls to this share of its start in so many decodes.
+FIRST_RATIO, LEAST_SHARE, DECAY_STEPS = 0.7, 0.14, 600
+RETRACT_STEPS = 20  # the decodes for which a retraction tries to make room
+
+
+class SglangScheduler(Struct):
+    """It has the methods of `simulation.core.scheduler.SchedulerInterface`."""
+
+    requests: Requests
+    cache: RadixCache
+    admission: Admission
+    waiting: RequestQueue
+    running: Ids  # those that decode, finished ones until the next decode, then the last prefill's
+    num_running: int
+    num_prefilled: int
+    chunked: int  # the request whose prompt is part done
+    num_holders: int  # requests that have a share of the pool
+    max_running: int
+    is_full: bool  # no request is considered until one has left
+    overlaps: bool
+    was_busy: bool  # the last pass gave a step
+    ratio: float
+    first_ratio: float
+    least_ratio: float
+    decay: float
+
+    def __init__(
+        self, settings: SglangSettings, requests: Requests, cache: RadixCache, waiting: RequestQueue
+    ) -> None:
+        self.requests, self.cache, self.waiting = requests, cache, waiting
+        self.max_running, self.chunked = settings.max_running_requests, NO_REQUEST
+        self.running = np.zeros(min(self.max_running, len(requests)), np.uint32)
+        self.admission = Admission(settings, requests, cache, self.running)
+        self.overlaps = not settings.disable_overlap_schedule
+        self.ratio = self.first_ratio = min(FIRST_RATIO * settings.schedule_conservativeness, 1.0)
+        self.least_ratio = self.first_ratio * LEAST_SHARE
+        self.decay = (self.first_ratio - self.least_ratio) / DECAY_STEPS
+
+    def add(self, index: int) -> None:
+        self.waiting.append(index)
+
+    def schedule(self, batch: Batch) -> None:
+        batch.size = batch.tokens = batch.num_admitted = batch.num_preempted = 0
+        if self.num_prefilled:
+            self._take_in_prefilled()
+        if self.chunked != NO_REQUEST or (self.waiting.size and not self.is_full):
+            self._prefill(batch)
+        if self.num_running and not batch.size:
+            self._decode(batch)
+        if not batch.size:
+            batch.kind = IDLE
+            if not (self.waiting.size or (self.overlaps and self.was_busy)):
+                self.ratio = self.first_ratio
+        self.was_busy = batch.size > 0
+        batch.num_running, batch.num_waiting = self.num_holders, self.waiting.size
+        batch.used_blocks = (self.cache.size - self.cache.room()) // self.cache.page_size
+
+    def update(self, batch: Batch) -> None:
+        """A row whose request has since finished or been retracted loses its token."""
+        requests, cache = self.requests, self.cache
+        indices, samples, prefilled = batch.request, batch.samples, batch.kind == PREFILL
+        for row in range(batch.size):
+            index = indices[row]
+            request = requests[index]
+            if request.node == NO_NODE or not samples[row]:
+                samples[row] = 0
+                continue
+            request.sampled += 1
+            if request.sampled == request.wanted:
+                request.node = cache.insert(index, request.node, request.computed)
+                self._release(index)
+            elif prefilled:
+                end = batch.computed[row] + batch.scheduled[row]
+                request.node = cache.insert(index, request.node, end)
+
+    def _take_in_prefilled(self) -> None:
+        if self.chunked != NO_REQUEST:
+            request = self.requests[self.chunked]
+            request.node = self.cache.insert(self.chunked, request.node, request.computed)
+        if not self.num_running:
+            self.is_full = False
+        self._keep_decoders(self.num_running, self.num_running + self.num_prefilled)
+        self.num_prefilled = 0
+
+    def _keep_decoders(self, start: int, end: int) -> None:
+        """End the running list with those of this stretch that have a token to decode."""
+        running, requests, kept = self.running, self.requests, start
+        for index in running[start:end]:
+            if requests[index].node != NO_NODE and index != self.chunked:
+                running[kept] = index
+                kept += 1
+        self.num_running = kept
+        if kept < end:
+            self.is_full = False
+
+    def _prefill(self, batch: Batch) -> None:
+        admission, waiting = self.admission, self.waiting
+        places = self.max_running - max(self.num_running, self.num_holders)
+        admission.begin(self.num_running, self.ratio)
+        if self.chunked != NO_REQUEST:
+            admission.add_next_chunk(batch, self.chunked)
+        verdict = GO_ON
+        while waiting.size and verdict == GO_ON:
+            rows = batch.size
+            if self.is_full or rows >= places:
+                verdict = POOL_FULL
+            else:
+                verdict = admission.try_to_add(batch, waiting.head)
+            if batch.size > rows:
+                waiting.pop()
+                batch.num_admitted += 1
+        if verdict == POOL_FULL:
+            self.is_full = True
+        if batch.size:
+            self._allocate_prefill(batch)
+
+    def _allocate_prefill(self, batch: Batch) -> None:
+        cache = self.cache
+        cache.evict_for(batch.tokens + (batch.size * cache.page_size if cache.page_size > 1 else 0))
+        batch.kind, self.num_prefilled, self.chunked = PREFILL, batch.size, NO_REQUEST
+        self.num_holders += batch.num_admitted
+        for row in range(batch.size):
+            self.running[self.num_running + row] = index = batch.request[row]
+            self.requests[index].computed = end = batch.computed[row] + batch.scheduled[row]
+            cache.free -= cache.paged(end) - cache.paged(batch.computed[row])
+            if not batch.samples[row]:
+                self.chunked = index
+
+    def _decode(self, batch: Batch) -> None:
+        cache, requests, running = self.cache, self.requests, self.running
+        if self.num_running > self.num_holders:
+            self._keep_decoders(0, self.num_running)
+            if not self.num_running:
+                return
+        if cache.evict_for(self._decode_tokens()):
+            self.ratio = max(self.ratio - self.decay, self.least_ratio)
+        else:
+            self._retract(batch)
+        batch.kind, size = DECODE, self.num_running
+        cache.evict_for(size * cache.page_size)
+        cache.free -= self._decode_tokens()
+        batch.size = batch.tokens = size
+        for row in range(size):
+            request = requests[running[row]]
+            batch.request[row], batch.computed[row] = running[row], request.computed
+            batch.scheduled[row] = batch.samples[row] = 1
+            request.computed += 1
+
+    def _decode_tokens(self) -> int:
+        """What the next decode takes from the pool."""
+        page = self.cache.page_size
+        if page == 1:
+            return self.num_running
+        tokens = 0
+        for index in self.running[: self.num_running]:
+            tokens += 0 if self.requests[index].computed % page else page
+        return tokens
+
+    def _retract(self, batch: Batch) -> None:
+        """Send requests to the back of the queue until the rest can decode."""
+        self._sort_by_worth()
+        while not self.cache.evict_for(self._decode_tokens()):
+            if self.num_running == 1:
+                raise RuntimeError("A request that was accepted does not fit in the pool alone.")
+            self.num_running -= 1
+            victim = self.running[self.num_running]
+            self._release(victim)
+            self.cache.evict_for(self.num_running * RETRACT_STEPS)
+            self.waiting.append(victim)
+            batch.preempted[batch.num_preempted] = victim
+            batch.num_preempted += 1
+        sampled = wanted = 0
+        for index in self.running[: self.num_running]:
+            sampled += self.requests[index].sampled + RETRACT_STEPS
+            wanted += self.requests[index].wanted
+        self.ratio, self.is_full = min(sampled / (wanted + 1), 1.0), False
+
+    def _sort_by_worth(self) -> None:
+        """Most output first, then shortest prompt. Age has left the list nearly in this order."""
+        running, requests = self.running, self.requests
+        for position in range(1, self.num_running):
+            index, place = running[position], position
+            rank = -requests[index].sampled, requests[index].prompt
+            while place:
+                ahead = requests[running[place - 1]]
+                if (-ahead.sampled, ahead.prompt) <= rank:
+                    break
+                running[place] = running[place - 1]
+                place -= 1
+            running[place] = index
+
+    def _release(self, index: int) -> None:
+        request = self.requests[index]
+        self.cache.release(request.node, request.computed)
+        request.node = NO_NODE
+        self.num_holders -= 1
