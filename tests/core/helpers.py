@@ -8,6 +8,7 @@ from profiling.latency.attention_model import linear_params
 from simulation.core.capacity import blocks_needed
 from simulation.core.costs import HOST_SHAPE, PHASES, StepCosts
 from simulation.core.settings import SchedulerSettings
+from simulation.core.sglang.settings import SglangSettings
 from simulation.core.workload import Workload
 
 ROOMY = SchedulerSettings(max_model_len=16384, num_gpu_blocks=30000)
@@ -83,11 +84,12 @@ def random_case(seed):
     return random_workload(rng), replace(settings, num_gpu_blocks=int(blocks))
 
 
-def random_workload(rng, size=40):
+def random_workload(rng, size=40, prompts=150, outputs=70):
     rows, sharing = [], rng.choice([0.5, 1])
     for arrival_s in rng.exponential(rng.choice([0.001, 0.02, 0.1]), size).cumsum():
-        length = int(rng.choice([rng.integers(1, 150), 16 * rng.integers(1, 5)]))
-        row = {"arrival_s": arrival_s, "input_tokens": length, "output_tokens": rng.integers(1, 70)}
+        length = int(rng.choice([rng.integers(1, prompts), 16 * rng.integers(1, 5)]))
+        reply = rng.integers(1, outputs)
+        row = {"arrival_s": arrival_s, "input_tokens": length, "output_tokens": reply}
         if (kind := rng.random() / sharing) < 0.5:
             shared = rng.choice([length, length, rng.integers(length + 1)])
             row |= {"prefix_id": rng.integers(2), "prefix_tokens": shared}
@@ -96,3 +98,22 @@ def random_workload(rng, size=40):
         rows.append(row)
     concurrency = int(rng.integers(1, 20)) if rng.random() < 0.25 else None
     return Workload.from_requests(rows, concurrency, hash_block_tokens=int(rng.choice([16, 20])))
+
+
+def random_sglang_case(seed):
+    """As `random_case`. A low schedule_conservativeness makes the engine retract."""
+    rng = np.random.default_rng(seed)
+    page = int(rng.choice([1, 4, 16], p=[0.6, 0.25, 0.15]))
+    settings = SglangSettings(
+        context_length=int(rng.choice([150, 200])),
+        max_total_tokens=int(rng.choice([160, 256, 400, 400, 800])),
+        chunked_prefill_size=int(rng.choice([-1, 16, 48, 64, 256])),
+        max_prefill_tokens=int(rng.choice([40, 100, 16384])),
+        max_running_requests=int(rng.choice([3, 8, 32, 32])),
+        page_size=page,
+        schedule_conservativeness=float(rng.choice([0, 0, 0.1, 0.3, 1, 2])),
+        disable_radix_cache=bool(rng.random() < 0.2),
+        disable_overlap_schedule=bool(rng.random() < 0.3),
+    )
+    prompts, outputs = [(150, 70), (150, 4), (40, 120), (40, 120), (70, 90)][rng.integers(5)]
+    return random_workload(rng, 30, prompts, outputs), settings

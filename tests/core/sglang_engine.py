@@ -1,0 +1,202 @@
+"""SGLang's own event loop, scheduler, pools and radix cache, on the CPU and with no model.
+
+It runs in SGLang's environment. Only the sockets, the forward pass, the reporting and the kernels
+that write token addresses are replaced.
+"""
+
+import json
+import logging
+import tempfile
+from array import array
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+from sglang.srt.disaggregation.utils import DisaggregationMode
+from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.tp_worker import TpModelWorker
+from sglang.srt.managers.utils import GenerationBatchResult, validate_input_length
+from sglang.srt.mem_cache import allocation, memory_pool, registry
+from sglang.srt.mem_cache.allocator import TokenToKVPoolAllocator, paged
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.runtime_context import get_context, publish, reset_context
+from sglang.srt.sampling.sampling_params import SamplingParams
+from sglang.srt.server_args import ServerArgs
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+ANY_MODEL = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "max_position_embeddings": 131072,
+    "torch_dtype": "bfloat16",
+}
+
+
+class Inert:
+    """Any attribute of it, and any call, does nothing."""
+
+    def __getattr__(self, name):
+        return self
+
+    def __call__(self, *args, **kwargs):
+        return self
+
+    def __len__(self):
+        return 0
+
+    def __iter__(self):
+        return iter(())
+
+    def __add__(self, other):
+        return 0
+
+
+class Engine(Scheduler):
+    def __init__(self, args, case):
+        self.server_args, self.case, self.passes = args, case, []
+        self.model_config, self.page_size = args.get_model_config(), args.page_size
+        self.enable_overlap, self.is_generation = not args.disable_overlap_schedule, True
+        self.schedule_policy = args.schedule_policy
+        self.spec_algorithm = SpeculativeAlgorithm.NONE
+        self.disaggregation_mode = DisaggregationMode.NULL
+        self.ps = SimpleNamespace(pp_size=1)
+        self.request_receiver = self
+        self.tp_worker = self.model_worker = self.ipc_channels = self.dllm_manager = Inert()
+        self.metrics_reporter = self.output_streamer = self.grammar_manager = Inert()
+        self.load_inquirer = self.kv_events_publisher = self.pool_stats_observer = Inert()
+        self.dp_attn_adapter = self.ngram_embedding_manager = SimpleNamespace(
+            maybe_prepare_mlp_sync_batch=lambda batch, **_: batch,
+            prepare_for_forward=lambda batch, **_: batch,
+        )
+        self.invariant_checker = Inert()
+        self.invariant_checker._check_all_pools = lambda _: (False, [])
+        self.publish_load_snapshot = self._record_step_counters = Inert()
+        self._make_pools()
+        self.init_running_status()
+        self.init_chunked_prefill()
+        self.init_schedule_policy()
+        self.init_batch_result_processor()
+
+    def __getattr__(self, name):
+        """Every feature that is not set up above is off."""
+
+    def _make_pools(self):
+        args, tokens = self.server_args, self.server_args.max_total_tokens
+        slots = memory_pool.ReqToTokenPool(
+            args.max_running_requests, args.context_length + 4, "cpu", False
+        )
+        if args.page_size == 1:
+            pool = TokenToKVPoolAllocator(tokens, None, "cpu", None, False)
+        else:
+            pool = paged.PagedTokenToKVPoolAllocator(
+                tokens, args.page_size, None, "cpu", None, False
+            )
+        self.req_to_token_pool, self.token_to_kv_pool_allocator = slots, pool
+        worker = Inert()
+        worker.model_config, worker.dcp_size = self.model_config, 1
+        worker.effective_max_total_num_tokens = tokens
+        self.max_req_len, self.max_req_input_len = TpModelWorker.get_worker_info(worker)[4:6]
+        self.max_total_num_tokens, self.max_prefill_tokens = tokens, args.max_prefill_tokens
+        self.max_running_requests = args.max_running_requests
+        get_context().override("test", pp_max_micro_batch_size=args.max_running_requests)
+        wish = Inert()
+        wish.disable_radix_cache = args.disable_radix_cache
+        wish.effective_chunked_prefill_size = max(args.chunked_prefill_size, 0) or None
+        wish.params = CacheInitParams(args.disable_radix_cache, slots, pool, args.page_size)
+        self.tree_cache = registry.default_radix_cache_factory(wish)
+
+    def request(self, index):
+        """None unless it would be served in full."""
+        runs, wanted = self.case["requests"][index]
+        prompt = array("q", [token for token, count in runs for _ in range(count)])
+        params = SamplingParams(max_new_tokens=wanted, ignore_eos=True)
+        params.normalize(None)
+        request = Req(str(index), "", prompt, params, vocab_size=self.model_config.vocab_size)
+        self.init_req_max_new_tokens(request)
+        error = validate_input_length(request, self.max_req_input_len, False)
+        return None if error or params.max_new_tokens < wanted else request
+
+    def recv_requests(self):
+        self.gracefully_exit = len(self.passes) + 1 == len(self.case["arrivals"])
+        return self.case["arrivals"][len(self.passes)]
+
+    def process_input_requests(self, indices):
+        for index in indices:
+            self._add_request_to_queue(self.request(index))
+
+    def get_next_batch_to_run(self, **batches):
+        queued = len(self.waiting_queue)
+        plan = super().get_next_batch_to_run(**batches)
+        batch, rows = plan.batch_to_run, []
+        if batch:
+            sizes = batch.extend_lens if batch.forward_mode.is_extend() else [1] * len(batch.reqs)
+            for request, end, size in zip(batch.reqs, batch.seq_lens.tolist(), sizes, strict=True):
+                rows.append([int(request.rid), end - size, size])
+        room = self.token_to_kv_pool_allocator.available_size()
+        room += self.tree_cache.evictable_size()
+        self.passes.append(
+            {
+                "rows": rows,
+                "retracted": [int(request.rid) for request in self.waiting_queue[queued:]],
+                "waiting": len(self.waiting_queue),
+                "free": self.token_to_kv_pool_allocator.available_size(),
+                "used_pages": (self.max_total_num_tokens - room) // self.page_size,
+            }
+        )
+        return plan
+
+    def run_batch(self, batch):
+        own = [self.case["own_tokens"][int(request.rid)] for request in batch.reqs]
+        return GenerationBatchResult(next_token_ids=torch.tensor(own))
+
+
+class _Kernel:
+    def __init__(self, function):
+        self.function = function
+
+    def __getitem__(self, grid):
+        return self.function
+
+
+def _place_prefill(starts, ends, last_slots, free_pages, slots, _, page):
+    pages, row = iter(free_pages.tolist()), []
+    for start, end, slot in zip(starts.tolist(), ends.tolist(), last_slots.tolist(), strict=True):
+        for position in range(start, end):
+            slot = slot + 1 if position % page else next(pages) * page
+            row.append(slot)
+    slots[:] = torch.tensor(row)
+
+
+def _place_decode(ends, *rest):
+    _place_prefill(ends - 1, ends, *rest)
+
+
+def server_args(**settings):
+    reset_context()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(ANY_MODEL))
+        return ServerArgs(folder, load_format="dummy", skip_tokenizer_init=True, **settings)
+
+
+def run(cases):
+    """For each case, the requests that SGLang rejects and what each pass of its loop decides."""
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    with (
+        patch.object(allocation, "support_triton", lambda _: False),
+        patch.object(paged, "alloc_extend_kernel", _Kernel(_place_prefill)),
+        patch.object(paged, "alloc_decode_kernel", _Kernel(_place_decode)),
+    ):
+        return [_run(case) for case in cases]
+
+
+def _run(case):
+    args = server_args(**case["settings"])
+    publish(args, role="scheduler")
+    engine = Engine(args, case)
+    rejected = [engine.request(index) is None for index in range(len(case["requests"]))]
+    if case["arrivals"]:
+        engine.event_loop_overlap() if engine.enable_overlap else engine.event_loop_normal()
+    return {"rejected": rejected, "passes": engine.passes}

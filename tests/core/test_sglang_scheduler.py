@@ -1,0 +1,111 @@
+"""The compiled SGLang scheduler and loop, held to SGLang's own."""
+
+from dataclasses import asdict
+from itertools import groupby
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from simulation.core.sglang.loop import SglangLoop, new_schedulers
+from simulation.core.sglang.settings import SglangSettings
+from simulation.core.simulator import Run, simulate
+from simulation.vllm_scheduler import Tokens
+from tests.core.helpers import batches, random_sglang_case, requests, varied_costs
+from tests.sglang_environment import in_sglang
+
+SEEDS = range(100)
+
+
+def overloaded_case():
+    """Of real size, with replies longer than the 4,096 tokens that admission plans for."""
+    rng = np.random.default_rng(0)
+    outputs = np.where(np.arange(60) % 20, rng.integers(1, 900, 60), 4400)
+    rows = zip(np.arange(60) / 20, rng.integers(600, 4000, 60), outputs, strict=True)
+    workload = requests(*rows, prefix_id=rng.integers(3, size=60), prefix_tokens=[555] * 60)
+    return workload, SglangSettings(
+        context_length=9000,
+        max_total_tokens=30000,
+        chunked_prefill_size=2048,
+        max_running_requests=64,
+    )
+
+
+class Witness:
+    """Passes the loop's calls on to our scheduler, and notes them."""
+
+    def __init__(self, scheduler):
+        self.scheduler, self.update = scheduler, scheduler.update
+        self.arrivals, self.passes = [[]], []
+
+    def add(self, index):
+        self.arrivals[-1].append(index)
+        self.scheduler.add(index)
+
+    def schedule(self, batch):
+        self.scheduler.schedule(batch)
+        self.arrivals.append([])
+        rows = np.column_stack([batch.request, batch.computed, batch.scheduled])
+        self.passes.append(
+            {
+                "rows": rows[: batch.size].tolist(),
+                "retracted": batch.preempted[: batch.num_preempted].tolist(),
+                "waiting": batch.num_waiting,
+                "free": self.scheduler.cache.free,
+                "used_pages": batch.used_blocks,
+            }
+        )
+
+
+def witness(workload, settings):
+    """What we decide, and the case that gives SGLang the same arrivals in the same passes."""
+    run = Run(workload, settings, varied_costs(), 1, "round_robin", False)
+    seen = Witness(*new_schedulers(workload, settings, run.prefixes, 1))
+    forest = seen.scheduler.cache.forest
+    loop = SimpleNamespace(cluster=run.cluster, schedulers=[seen], forest=forest)
+    while not SglangLoop.run.py_func(loop, 10**9):
+        forest.make_room()
+    tokens, indices = Tokens(workload), range(len(workload))
+    prompts = [[(t, len(list(same))) for t, same in groupby(tokens.prompt(i))] for i in indices]
+    case = {
+        "settings": asdict(settings),
+        "requests": list(zip(prompts, workload.output_tokens.tolist(), strict=True)),
+        "own_tokens": [tokens.own(index) for index in indices],
+        "arrivals": seen.arrivals[:-1],
+    }
+    return {"rejected": run.rejected.tolist(), "passes": seen.passes}, case
+
+
+def decisions_of_both(cases):
+    ours, asked = zip(*(witness(*case) for case in cases.values()), strict=True)
+    theirs = in_sglang("tests.core.sglang_engine:run", asked)
+    return dict(zip(cases, zip(ours, theirs, strict=True), strict=True))
+
+
+CASES = {seed: random_sglang_case(seed) for seed in SEEDS} | {"overloaded": overloaded_case()}
+
+
+@pytest.fixture(scope="module")
+def decisions():
+    return decisions_of_both(CASES)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_pass_of_the_loop_decides_as_sglang_does(decisions, name):
+    ours, theirs = decisions[name]
+    assert ours["rejected"] == theirs["rejected"]
+    for number, (our, their) in enumerate(zip(ours["passes"], theirs["passes"], strict=True)):
+        assert our == their, f"pass {number}"
+    compiled = batches(simulate(*CASES[name], varied_costs(), log_steps=True))
+    assert compiled == [each["rows"] for each in theirs["passes"] if each["rows"]]
+
+
+def test_the_cases_retract_and_share_in_every_kind_of_engine():
+    seen = set()
+    for workload, settings in CASES.values():
+        result = simulate(workload, settings, varied_costs())
+        if result.preemptions.any() and result.cached_tokens.any() and result.rejected.any():
+            chunks = settings.chunked_prefill_size > 0
+            seen.add((settings.disable_overlap_schedule, settings.page_size > 1, chunks))
+    assert len(seen) >= 7
+    assert simulate(*CASES["overloaded"], varied_costs()).preemptions.any()
