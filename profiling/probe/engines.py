@@ -15,6 +15,7 @@ from profiling.probe.errors import ProbeError
 
 if TYPE_CHECKING:
     from profiling.probe.bench import Bench
+    from profiling.probe.collective_bench import Communicator
 
 Json = dict[str, Any]
 
@@ -54,6 +55,12 @@ class Adapter:
     def host_bench(self, tasks: list[Json], config: Json) -> AbstractContextManager[Any]:
         """A running engine, with `warm_up()`, and `sweeps()` that gives one for each task."""
         return self._part("benches").host_bench(tasks, config)
+
+    def communicator(self, rank: int, world_size: int, init_method: str) -> Communicator:
+        """Join this process to a tensor-parallel group. An adapter need not offer that."""
+        if find_spec(f"profiling.probe.{self.name}_adapter.communicator") is None:
+            raise ProbeError(f"the probe cannot measure the collectives of {self.name}")
+        return self._part("communicator").Communicator(rank, world_size, init_method)
 
     def record(self, spec: Json, out: Path) -> None:
         self.prepare()

@@ -31,7 +31,7 @@ def _about(task: Json) -> Json:
     return {key: task[key] for key in ("signature", "model", "settings") if key in task}
 
 
-def _measured(task: Json, sweep: Sweep, seconds: float, kernels: list[str]) -> Json:
+def measured(task: Json, sweep: Sweep, seconds: float, kernels: list[str]) -> Json:
     return {
         "type": "measured",
         **_about(task),
@@ -93,7 +93,7 @@ def _measure_one_by_one(share: Json, turns: Turns) -> Iterator[Json]:
     def measure(task: Json, kernels: list[str]) -> Json:
         with _bench(task, share) as bench, turns.alone():
             start = time.monotonic()
-            return _measured(task, bench.sweep(), time.monotonic() - start, kernels)
+            return measured(task, bench.sweep(), time.monotonic() - start, kernels)
 
     ready = []
     for task in share["tasks"]:
@@ -131,17 +131,24 @@ def _measure_host(share: Json, turns: Turns) -> Iterator[Json]:
         return
     for task, sweep in zip(tasks, sweeps, strict=True):
         if sweep.points:
-            yield _measured(task, sweep, seconds, [])
+            yield measured(task, sweep, seconds, [])
         else:
             yield failed(task, "the engine never went through this phase")
+
+
+def _measure_collectives(share: Json, turns: Turns) -> Iterator[Json]:
+    from profiling.probe import ranks
+
+    return ranks.measure(share, turns)
 
 
 def main(share_path: str, lock_path: str) -> None:
     turns = Turns(lock_path)
     results = take_stdout()
     share = json.loads(Path(share_path).read_text())
-    is_host = share["tasks"][0]["recipe"]["kind"] == "host"
-    for line in (_measure_host if is_host else _measure_one_by_one)(share, turns):
+    together = {"host": _measure_host, "collective": _measure_collectives}
+    measure = together.get(share["tasks"][0]["recipe"]["kind"], _measure_one_by_one)
+    for line in measure(share, turns):
         write_line(line, results)
 
 
