@@ -17,7 +17,8 @@ import numpy as np
 
 from dooly_web.errors import BadInput
 from simulation.core import costs
-from simulation.core.batch import Batch
+from simulation.core.batch import DECODE, PREFILL, Batch
+from simulation.core.sglang.settings import SglangSettings
 from simulation.core.step_timer import StepTimer
 from simulation.deployment import Deployment
 from simulation.validation.formats import STEP_PHASES, Step
@@ -67,7 +68,8 @@ class _Replay:
             self.lengths[request] = max(self.lengths[request], computed + scheduled)
 
         phases = self.costs.host_ms[: len(STEP_PHASES), batch.mode] @ batch.features
-        if self.costs.waits_for_gpu:
+        waits = self.costs.prefill_waits_for_gpu and batch.mode != costs.FULL
+        if waits or self.costs.waits_for_gpu:
             ready_s = self.now_s + phases[: costs.PLAN].sum() * 1e-3
             self.stalled_s = max(self.gpu_free_s - ready_s, 0.0)
             phases[costs.PLAN] += self.stalled_s * 1e3
@@ -104,16 +106,23 @@ class _Replay:
 
     def _fill(self, step: Step, admitted: int) -> Batch:
         batch, size, settings = self.batch, len(step.batch), self.settings
-        _, computed, scheduled = np.array(step.batch).T
+        requests, computed, scheduled = np.array(step.batch).T
         if size > settings.max_num_seqs or scheduled.sum() > settings.max_num_batched_tokens:
             raise BadInput(
-                f"The step at {step.scheduled_s} s is larger than max_num_seqs "
-                f"({settings.max_num_seqs}) or max_num_batched_tokens "
-                f"({settings.max_num_batched_tokens}) allows."
+                f"The step at {step.scheduled_s} s is larger than {self._limits()} allows."
             )
+        if isinstance(settings, SglangSettings):  # A prefill's first row has prompt left.
+            has_prompt = admitted or computed[0] < self.lengths[requests[0]] or scheduled[0] > 1
+            batch.kind = PREFILL if has_prompt else DECODE
         batch.computed[:size], batch.scheduled[:size] = computed, scheduled
         batch.size, batch.tokens, batch.num_admitted = size, scheduled.sum(), admitted
         return batch
+
+    def _limits(self) -> str:
+        names = "max_num_seqs", "max_num_batched_tokens"
+        if isinstance(self.settings, SglangSettings):
+            names = "max_running_requests", "chunked_prefill_size"
+        return " or ".join(f"{name} ({getattr(self.settings, name)})" for name in names)
 
 
 def _calls(steps: Sequence[Step]) -> Iterator[tuple[bool, Step]]:

@@ -1,0 +1,31 @@
+"""SGLang's recorded steps: our scheduler must give them, and our timer must know their kinds."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from simulation.core.simulator import simulate
+from simulation.validation import formats
+from simulation.validation.recordings import RecordedRun
+from simulation.validation.replay import replay
+from tests.core.helpers import batches, random_sglang_case, varied_costs
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_timing_the_recorded_steps_finds_each_one_s_graph(seed):
+    workload, settings = random_sglang_case(seed)
+    result = simulate(workload, settings, varied_costs(), log_steps=True)
+    logged, decoding, steps = result.step_logs[0].steps, set(), []
+    for step, rows in zip(logged, batches(result), strict=True):
+        members = {request for request, *_ in rows}
+        gone = sorted(decoding - members) if step["preempted"] else []
+        decoding = (decoding | members).difference(gone)
+        times = {"scheduled_s": step["scheduled_s"], "done_s": step["done_s"]}
+        steps.append(formats.Step(**times, batch=rows, preempted=gone))
+    deployment = SimpleNamespace(settings=settings, step_costs=varied_costs)
+    timed = replay(RecordedRun(workload, {}, steps), deployment)
+    assert [step.mode for step in timed] == logged["mode"].tolist()
+    assert [step.gpu_ms for step in timed] == pytest.approx(logged["gpu_ms"])
+    recorded, predicted = np.sum([step.charged_ms for step in timed], axis=0)
+    assert predicted == pytest.approx(recorded, rel=0.01)
