@@ -87,7 +87,13 @@ def start(args: Args, model: Model, gpu_bytes: float, tensor_parallel_size: int 
         reserve_mib = 512 + 1.5 * step_tokens + 128 * tensor_parallel_size
         reserve_mib += 2 * decode + 8 * len(prefill_sizes(prefill))
         reserve_mib = max(reserve_mib, 10 * 1024 if gpu_mib > 60 * 1024 else 0)
-        fraction = round(1 - reserve_mib / gpu_mib, 3)
+        if (fraction := round(1 - reserve_mib / gpu_mib, 3)) <= 0:
+            raise CannotAnswer(
+                f"For steps of {step_tokens:,} tokens and its graphs SGLang sets aside "
+                f"{_gib(reserve_mib * MIB)}, and the GPU has {_gib(gpu_bytes)}. Make the steps "
+                "smaller, or give mem_fraction_static.",
+                "engine_args.chunked_prefill_size",
+            )
 
     free_bytes = gpu_bytes - CONTEXT_BYTES
     pool = _pool_tokens(args, model, free_bytes, fraction)

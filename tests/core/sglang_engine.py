@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+from sglang.srt import server_args as arguments
 from sglang.srt.disaggregation.utils import DisaggregationMode
 from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.managers.scheduler import Scheduler
@@ -21,6 +22,7 @@ from sglang.srt.managers.utils import GenerationBatchResult, validate_input_leng
 from sglang.srt.mem_cache import allocation, memory_pool, registry
 from sglang.srt.mem_cache.allocator import TokenToKVPoolAllocator, paged
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.runtime_context import get_context, publish, reset_context
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import ServerArgs
@@ -200,3 +202,29 @@ def _run(case):
     if case["arrivals"]:
         engine.event_loop_overlap() if engine.enable_overlap else engine.event_loop_normal()
     return {"rejected": rejected, "passes": engine.passes}
+
+
+def defaults(cases):
+    """What SGLang chooses, for each GPU's MiB, pool of tokens and arguments."""
+    logging.disable(logging.WARNING)
+    return [_defaults(*case) for case in cases]
+
+
+def _defaults(gpu_mib, pool, settings):
+    with patch.object(arguments, "get_device_memory_capacity", lambda _: gpu_mib):
+        args = server_args(**settings)
+    publish(args, role="scheduler")
+    sizer = SimpleNamespace(
+        model_config=args.get_model_config(),
+        ps=SimpleNamespace(attn_dp_size=1),
+        mambaish_config=None,
+    )
+    graphs = args.cuda_graph_config.decode, args.cuda_graph_config.prefill
+    return {
+        "mem_fraction_static": args.mem_fraction_static,
+        "chunked_prefill_size": args.chunked_prefill_size,
+        "max_prefill_tokens": args.max_prefill_tokens,
+        "page_size": args.page_size,
+        "max_running_requests": KVCacheConfigurator.resolve_max_num_reqs(sizer, pool),
+        "graph_sizes": [[] if each.backend == "disabled" else each.bs for each in graphs],
+    }

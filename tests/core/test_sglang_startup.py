@@ -1,0 +1,95 @@
+"""SGLang's defaults, pool and refusals."""
+
+from dataclasses import replace
+
+import pytest
+
+from profiling.latency.errors import CannotAnswer
+from simulation.core.sglang.graphs import decode_sizes, prefill_sizes
+from simulation.sglang_startup import DRIVER_BYTES, GIB, MIB, Args, Model, start
+from tests.sglang_environment import in_sglang
+
+H100 = 79.18 * GIB
+LAYERS = {"count": 32, "elements_per_token": 2048, "window": None}
+LLAMA = Model(
+    name="Llama-3.1-8B",
+    context_length=131072,
+    weight_bytes=2 * 8_030_261_248,
+    activation_bytes_per_token=100_000,
+    kv_layers=[LAYERS],
+    kv_bytes_per_element=2,
+)
+SMALL = replace(LLAMA, weight_bytes=GIB, activation_bytes_per_token=1000)
+GIVEN = [
+    {"context_length": 4096},
+    {"context_length": 8192, "chunked_prefill_size": -1, "max_prefill_tokens": 5000},
+    {"context_length": 8192, "chunked_prefill_size": 1000, "cuda_graph_max_bs_decode": 700},
+    {"context_length": 2048, "max_total_tokens": 3000, "max_running_requests": 2000},
+    {"context_length": 8192, "disable_prefill_cuda_graph": True, "cuda_graph_max_bs_decode": 5},
+    {"context_length": 8192, "disable_decode_cuda_graph": True, "cuda_graph_max_bs_prefill": 300},
+    {"context_length": 60000, "max_running_requests": 100},
+]
+
+
+def test_the_defaults_are_those_that_sglang_chooses():
+    cases, ours = [], []
+    for mib in (15360, 23034, 46068, 81559, 143771, 183359):
+        for gpus, given in [(4, GIVEN[0]), *((1, given) for given in GIVEN)]:
+            started = start(Args(**given), SMALL, mib * MIB - DRIVER_BYTES, gpus)
+            got = started.settings
+            cases.append([mib, got.max_total_tokens, given | {"tp_size": gpus}])
+            named = "chunked_prefill_size max_prefill_tokens page_size max_running_requests"
+            sizes = [
+                decode_sizes(got.cuda_graph_max_bs_decode),
+                prefill_sizes(got.cuda_graph_max_bs_prefill),
+            ]
+            ours.append(
+                {name: getattr(got, name) for name in named.split()}
+                | {"mem_fraction_static": started.mem_fraction_static, "graph_sizes": sizes}
+            )
+    assert ours == in_sglang("tests.core.sglang_engine:defaults", cases)
+
+
+def test_the_pool_is_that_of_a_real_start():
+    started = start(Args(context_length=16384, cuda_graph_max_bs_prefill=2048), LLAMA, H100)
+    assert started.settings.max_total_tokens == pytest.approx(411_280, rel=0.002)
+    assert started.settings.max_running_requests == 4096
+    assert not started.warnings
+
+
+def test_the_pool_is_whole_pages_and_no_more_than_was_asked_for():
+    started = start(Args(max_total_tokens=200_010, page_size=16), LLAMA, H100)
+    assert started.settings.max_total_tokens == 200_000
+    assert started.kv_cache_bytes == 200_000 * 131072
+    assert not started.warnings
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"max_total_tokens": 10**6}, "lowers max_total_tokens from 1,000,000 to 41"),
+        ({"max_total_tokens": 1000, "max_running_requests": 600}, "from 600 to 500"),
+        ({"max_total_tokens": 1000}, "holds 1,000 tokens, fewer than context_length (131,072)"),
+    ],
+)
+def test_what_sglang_lowers_in_silence_is_warned_of(given, words):
+    assert words in " ".join(start(Args(**given), LLAMA, H100).warnings)
+
+
+@pytest.mark.parametrize(
+    ("given", "model", "field", "words"),
+    [
+        ({}, {"weight_bytes": 70 * GIB}, "model", "70.00 GiB .* above 0.893"),
+        ({}, {"weight_bytes": 140 * GIB}, "model", "fit, raise tensor_parallel_size"),
+        ({}, {"kv_layers": [LAYERS | {"window": 4096}]}, "model", "sliding-window"),
+        ({"context_length": 131073}, {}, "engine_args.context_length", "131,072 tokens"),
+        ({"mem_fraction_static": 0.99}, {}, "engine_args.mem_fraction_static", "leave 0.78 GiB"),
+        ({"max_total_tokens": 9, "page_size": 16}, {}, "engine_args.max_total_tokens", "least 16"),
+        ({"chunked_prefill_size": 2**16}, {}, "engine_args.chunked_prefill_size", "aside 98"),
+        ({"page_size": 3}, {}, "engine_args", "multiple of page_size"),
+    ],
+)
+def test_a_configuration_that_would_not_serve_is_refused_with_figures(given, model, field, words):
+    with pytest.raises(CannotAnswer, match=words) as refusal:
+        start(Args(**given), replace(LLAMA, **model), H100)
+    assert refusal.value.field == field
