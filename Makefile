@@ -3,7 +3,7 @@ BIN := .venv/bin
 # uv installs vLLM several times faster than pip, and trusts the system's certificates this way.
 INSTALL := UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --python $(BIN)/python
 
-.PHONY: run install test test-postgres lint accuracy
+.PHONY: run install test test-postgres lint accuracy check-engine
 
 run: install
 	exec $(BIN)/dooly serve $(ARGS)
@@ -23,6 +23,9 @@ test-postgres: .venv/installed-test .venv-sglang/installed
 accuracy: install
 	$(BIN)/python -m benchmarks.accuracy $(ARGS)
 
+check-engine: .venv/installed-test
+	$(BIN)/python -m tests.releases.check "$(ENGINE)" "$(VERSION)" $(ARGS)
+
 lint: .venv/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -35,7 +38,7 @@ $(BIN)/uv:
 .venv/installed: pyproject.toml requirements.txt | $(BIN)/uv
 	$(INSTALL) --editable .
 	@echo "Compiling the simulator, once."
-	$(BIN)/python -c 'from simulation.core.simulator import warm_up; warm_up()'
+	$(BIN)/python -c 'from simulation.core.simulator import warm_up; warm_up(sglang=True)'
 	touch $@
 
 .venv/installed-test: pyproject.toml $(filter-out %-sglang.txt,$(wildcard requirements*.txt)) | $(BIN)/uv
