@@ -50,12 +50,12 @@ def _decodes(rng: random.Random, limits: Limits) -> Batch:
     return [[length, 1, times] for length, times in sorted(counts.items())]
 
 
-def _prefills(rng: random.Random, limits: Limits) -> Batch:
+def _prefills(rng: random.Random, limits: Limits, alike: tuple[int, ...]) -> Batch:
     total = _log_uniform(rng, rng.choice((8, 200)), min(limits["tokens"], limits["context"]))
     shares = [rng.lognormvariate(0, 0.8) for _ in range(rng.choice((1, 1, 1, 2, 2, 3, 5)))]
     batch = []
     for share in shares:
-        n = rng.choice((1, 1, 1, 4)) if len(shares) > 2 else 1
+        n = rng.choice(alike) if len(shares) > 2 else 1
         new = max(2, int(total * share / sum(shares) / n))
         room = limits["context"] - new
         batch.append([_length(rng, 200, room) if room > 0 and rng.random() < 0.4 else 0, new, n])
@@ -75,7 +75,15 @@ def _corners(limits: Limits, cache_tokens: int) -> list[Batch]:
     ]
 
 
-def draw(limits: Limits, covered: Limits, cache_tokens: int) -> Iterator[Batch]:
+def _any_batch(rng: random.Random, limits: Limits, mixes: bool) -> Batch:
+    kind = rng.random()
+    if not mixes:  # Prefills then wait for a step of their own, and more of them share it.
+        return _decodes(rng, limits) if kind < 0.5 else _prefills(rng, limits, (1, 1, 4, 16))
+    decodes = _decodes(rng, limits) if kind < 0.8 else []
+    return decodes + (_prefills(rng, limits, (1, 1, 1, 4)) if kind > 0.4 else [])
+
+
+def draw(limits: Limits, covered: Limits, cache_tokens: int, mixes: bool = True) -> Iterator[Batch]:
     """Batches within `limits` that fit the cache and lie outside `covered`, the same each time."""
     rng, corners = random.Random(0), _corners(limits, cache_tokens)
     for number in count():
@@ -84,9 +92,7 @@ def draw(limits: Limits, covered: Limits, cache_tokens: int) -> Iterator[Batch]:
         elif number > 1_000_000:
             return
         else:
-            kind = rng.random()
-            batch = _decodes(rng, limits) if kind < 0.8 else []
-            batch += _prefills(rng, limits) if kind > 0.4 else []
+            batch = _any_batch(rng, limits, mixes)
             if sum(n * new * (old + new / 2) for old, new, n in batch) > _MOST_PAIRS:
                 continue
         reached = reach(batch)

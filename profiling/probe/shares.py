@@ -10,6 +10,7 @@ Json = dict[str, Any]
 
 # Rough seconds of compiling and building, to even out the shares.
 _PREPARATION = {"program": 0.3, "compiled": 4.0, "attention": 6.0, "module": 20.0, "sampler": 4.0}
+_NVCC = 20.0  # for a kernel that the engine builds on first use, which so gets a share of its own
 
 
 def key(signature: Json) -> str:
@@ -31,14 +32,26 @@ def _engines(tasks: list[Json]) -> list[list[Json]]:
     return list(groups.values())
 
 
+def _groups(tasks: list[Json]) -> list[list[Json]]:
+    """Collectives over the same number of GPUs share their ranks."""
+    groups: dict[Any, list[Json]] = defaultdict(list)
+    for task in tasks:
+        groups[task["signature"]["dims"].get("world_size")].append(task)
+    return list(groups.values())
+
+
 def _cost(task: Json) -> float:
+    if task["recipe"].get("builds_kernels"):
+        return _NVCC
     return _PREPARATION.get(
         "compiled" if task["recipe"].get("compiled") else task["recipe"]["kind"], 0
     )
 
 
 def deal(tasks: list[Json], processes: int) -> list[list[list[Json]]]:
-    """Rounds of at most `processes` shares. An engine takes a whole share."""
+    """Rounds of at most `processes` shares. An engine, or a group of ranks, takes a whole one."""
+    groups = _groups([task for task in tasks if task["recipe"]["kind"] == "collective"])
+    tasks = [task for task in tasks if task["recipe"]["kind"] != "collective"]
     engines = _engines([task for task in tasks if task["recipe"]["kind"] == "host"])
     others = sorted((t for t in tasks if t["recipe"]["kind"] != "host"), key=_cost, reverse=True)
     wanted = 1 + int(sum(map(_cost, others)) // 20)
@@ -46,5 +59,5 @@ def deal(tasks: list[Json], processes: int) -> list[list[list[Json]]]:
     shares: list[list[Json]] = [[] for _ in range(min(len(others), wanted, room))]
     for task in others:
         min(shares, key=lambda share: sum(map(_cost, share))).append(task)
-    shares += engines
+    shares += engines + groups
     return [shares[start : start + processes] for start in range(0, len(shares), processes)]

@@ -88,7 +88,8 @@ class _Recorder(TorchDispatchMode):
         return leaf
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace == "prim" or op.overloadpacket.__name__.startswith(("sym_", "is_")):
+        only_asks = op.overloadpacket.__name__.startswith(("sym_", "is_"))
+        if only_asks or op.namespace in ("prim", "profiler"):
             return op(*args, **(kwargs or {}))
         args, kwargs = tree_map_only(torch.Tensor, self.stand_in, (args, kwargs or {}))
         described = tree_map(self.describe, (args, kwargs))

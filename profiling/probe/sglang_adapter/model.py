@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -67,7 +67,7 @@ def _attend(
 ) -> torch.Tensor:
     if k is None or not stores or extra:
         raise ProbeError("this model's attention takes arguments that the probe cannot supply")
-    out = q.new_empty(q.shape[0], layer.tp_q_head_num * layer.v_head_dim)
+    out = q.new_empty(k.shape[0], layer.tp_q_head_num * layer.v_head_dim)
     torch.ops.sglang.unified_attention_with_output(q, k, v, out, True, layer.layer_id)
     return out
 
@@ -84,7 +84,22 @@ def _gather_logits(_: Any, logits: torch.Tensor) -> torch.Tensor:
 def _as_if_on_a_gpu() -> Iterator[None]:
     real = torch._C.TensorBase.is_cuda.__get__
     is_cuda = property(environment.for_the_engine(True, lambda tensor: real(tensor)))
+    make_tensor = torch.tensor
+
+    def tensor(data: Any, **options: Any) -> Any:
+        """A lone number on the host reaches a kernel as an argument."""
+        is_number = isinstance(data, float) and "device" not in options
+        return data if is_number else make_tensor(data, **options)
+
+    def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        """Torch's own way to `bmm` reads the sizes as numbers, which would lose their labels."""
+        are_batches = left.dim() == right.dim() == 3 and left.shape[0] == right.shape[0]
+        return torch.bmm(left, right) if are_batches else torch.matmul(left, right)
+
     with (
+        patch.object(torch.Tensor, "__matmul__", product),
+        patch.object(torch, "tensor", tensor),
+        patch.object(torch, "autocast", lambda *_, **__: nullcontext()),  # only ever turned off
         operators.in_place_of_kernels(),
         forward_context(ForwardContext(SimpleNamespace(forward=_attend))),
         patch.object(MultimemAllGatherer, "__call__", _gather_logits),

@@ -32,10 +32,14 @@ _SCHEMAS = {
         "(Tensor ids, Tensor weight, int start, int end, int padding, int added_start, "
         "int added_end) -> Tensor"
     ),
-    "models.commandr.layer_norm_func": _NORM,  # which SGLang has Inductor compile
     "models.utils.fused_inplace_qknorm": (
         "(Tensor(a!) q, Tensor(b!) k, Tensor q_weight, Tensor k_weight, *, float eps, "
         "int head_dim) -> ()"
+    ),
+    # SGLang has Inductor compile these two.
+    "models.commandr.layer_norm_func": _NORM,
+    "models.gemma3_causal.apply_rotary_pos_emb": (
+        "(Tensor q, Tensor k, Tensor cos, Tensor sin) -> (Tensor, Tensor)"
     ),
 }
 
@@ -49,9 +53,12 @@ def _launch(path: str, *args: Any, **kwargs: Any) -> Any:
     return None if _SCHEMAS[path].endswith("()") else result
 
 
-def _result(path: str, x: torch.Tensor, weight: torch.Tensor, *_: Any) -> torch.Tensor:
-    is_lookup = path.endswith("embedding")
-    return weight.new_empty(x.shape[0], weight.shape[1]) if is_lookup else torch.empty_like(x)
+def _result(path: str, first: torch.Tensor, second: torch.Tensor, *_: Any) -> Any:
+    if path.endswith("embedding"):
+        return second.new_empty(first.shape[0], second.shape[1])
+    if _SCHEMAS[path].endswith("(Tensor, Tensor)"):
+        return torch.empty_like(first), torch.empty_like(second)
+    return torch.empty_like(first)
 
 
 @functools.cache
@@ -63,7 +70,7 @@ def register() -> torch.library.Library:
     for path, schema in _SCHEMAS.items():
         library.define(_name(path) + schema)
         library.impl(_name(path), functools.partial(_launch, path), "CUDA")
-        if schema.endswith("Tensor"):
+        if not schema.endswith("()"):
             fake = functools.partial(_result, path)
             torch.library.register_fake(f"{_NAMESPACE}::{_name(path)}", fake, lib=library)
     return library

@@ -14,13 +14,14 @@ from sglang.srt.model_executor.model_runner_components.load_model_utils import (
 from profiling.probe import signing
 from profiling.probe.activations import memory_facts
 from profiling.probe.configs import Config
+from profiling.probe.engine_operations import engine_operations
+from profiling.probe.errors import ProbeError
 from profiling.probe.graph import Node
 from profiling.probe.resolver import Unit, resolve
 from profiling.probe.sglang_adapter.environment import VERSIONS
 from profiling.probe.sglang_adapter.model import trace_pass, without_weights
 from profiling.probe.sglang_adapter.settings import configured
 from profiling.probe.signing import Json
-from profiling.probe.vllm_adapter.engine_operations import engine_operations
 
 _COLLECTIVES = {"inplace_all_reduce": "all_reduce", "reg_all_gather_into_tensor": "all_gather"}
 
@@ -40,7 +41,7 @@ def _sign_attention(node: Node, context: int, model_window: int | None) -> Json:
         "window": window if 0 < window < context else None,
     }
     recipe = signing.module_recipe(node.call, positional=3)
-    recipe.update(logit_cap=layer.logit_cap, model_window=model_window)
+    recipe.update(logit_cap=layer.logit_cap, model_window=model_window, builds_kernels=True)
     return signing.sign_attention(dims, recipe, soft_cap=bool(layer.logit_cap))
 
 
@@ -52,8 +53,10 @@ def _sign(unit: Unit, facts: Json, model_window: int | None) -> Json:
     if node.name == "unified_attention_with_output":
         return _sign_attention(node, facts["max_model_len"], model_window)
     if unit.kind == "module":
-        return signing.sign_module(unit)
+        raise ProbeError(f"on SGLang the probe cannot measure the state that {node.name} needs")
     entry = signing.sign_stateless(unit, lambda _: None, compiled=False)
+    if node.op.namespace != "aten":
+        entry["recipe"]["builds_kernels"] = True
     if node.name == "_run_activation_inplace":
         entry["signature"]["op"] = f"{node.args[0]}_and_mul"
     return entry

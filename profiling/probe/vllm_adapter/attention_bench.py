@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import random
-from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,20 +12,14 @@ from vllm.forward_context import set_forward_context
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroupSpec, KVCacheTensor
 from vllm.v1.worker.gpu import attn_utils
 
-from profiling.latency import attention_model
 from profiling.probe import batches, timing
-from profiling.probe.bench import Bench, Json, Sweep, unless_out_of_memory
-from profiling.probe.curves import TOLERANCE
+from profiling.probe.attention_sweep import AttentionSweep, fill_randomly
+from profiling.probe.bench import Json
 from profiling.probe.errors import ProbeError
 from profiling.probe.vllm_adapter.module_bench import arguments
 
-CACHE_BYTES = 4 * 2**30  # about the most that one layer gets on a large GPU
-_WARM_UP_CACHE_BYTES = 2**29
-_ROUND_POINTS, _MOST_ROUNDS = 80, 3
-_WORTHWHILE_GAIN = 0.005
 
-
-class AttentionBench(Bench):
+class AttentionBench(AttentionSweep):
     def __init__(self, task: Json, settings: VllmConfig, layer: Any) -> None:
         super().__init__(task)
         self.settings, self.layer, self.name = settings, layer, layer.layer_name
@@ -42,8 +33,7 @@ class AttentionBench(Bench):
         layer.query_quant = None
         self.graph_sizes = sorted(settings.compilation_config.cudagraph_capture_sizes or [])
 
-    def _build_cache(self, num_bytes: int) -> int:
-        """Returns the tokens that the cache holds."""
+    def build_cache(self, num_bytes: int) -> int:
         spec, device = self.spec, timing.device()
         self.num_blocks = num_bytes // spec.page_size_bytes
         tensor = KVCacheTensor(self.num_blocks * spec.page_size_bytes, [self.name])
@@ -65,21 +55,17 @@ class AttentionBench(Bench):
         self.block_dim = self.backend.get_kv_cache_block_dim(
             spec.block_size, spec.num_kv_heads, spec.head_size
         )
-        if self.cache.dtype.itemsize > 1:
-            self.cache.normal_()
-        else:  # fp8, whose codes in this range are ordinary numbers
-            self.cache.view(torch.uint8).random_(0x20, 0x48)
+        fill_randomly(self.cache)
         # Larger blocks waste more than a batch allows for, and block 0 is never given out.
         spare = 1 + (self.task["limits"]["requests"] if spec.block_size > 128 else 0)
         return int((self.num_blocks - spare) * spec.block_size)
 
-    def _mode(self, batch: batches.Batch) -> tuple[str, int]:
-        """The graph mode of a step, and the tokens that it is padded to."""
+    def modes(self, batch: batches.Batch) -> list[tuple[str, int]]:
         reach = batches.reach(batch)
         padded = next((size for size in self.graph_sizes if size >= reach["tokens"]), None)
         if padded is None:
-            return "none", reach["tokens"]
-        return ("full" if reach["tokens"] == reach["requests"] else "piecewise"), padded
+            return [("none", reach["tokens"])]
+        return [("full" if reach["tokens"] == reach["requests"] else "piecewise", padded)]
 
     def _lay_out(self, batch: batches.Batch, mode: str, padded: int) -> tuple[Json, int]:
         """Give each request its blocks. Returns the builder's arguments and the blocks used."""
@@ -116,8 +102,7 @@ class AttentionBench(Bench):
     def _to_gpu(array: Any) -> torch.Tensor:
         return torch.tensor(array, dtype=torch.int32, device=timing.device())
 
-    def _call(self, batch: batches.Batch) -> timing.Call:
-        mode, padded = self._mode(batch)
+    def call(self, batch: batches.Batch, mode: str, padded: int) -> timing.Call:
         layout, used = self._lay_out(batch, mode, padded)
         metadata = attn_utils.build_attn_metadata(
             self.groups, kv_cache_config=self.cache_config, **layout
@@ -135,39 +120,3 @@ class AttentionBench(Bench):
                 return self.layer(*args, **kwargs)
 
         return call
-
-    def warm_up(self) -> list[str]:
-        """Triton compiles for each kind of batch, so this runs several."""
-        drawn = batches.draw(self.task["limits"], {}, self._build_cache(_WARM_UP_CACHE_BYTES))
-        names = []
-        for number, batch in enumerate(islice(drawn, 30)):
-            call = self._call(batch)
-            names += timing.kernel_names(call) if number in (0, 3) else []
-            call(0)
-        at = {"mode": "full", "batch": [[1, 1, 1]]}
-        attention_model.fit([{"at": at, "median_ms": 1.0}], None, {})  # this compiles too
-        return names
-
-    def _point(self, batch: batches.Batch) -> Json:
-        hot = batches.reach(batch)["tokens"] > timing.HOT_ABOVE_TOKENS
-        times = timing.in_graph(self._call(batch), sample_ms=0.3, window_ms=12.0, hot=hot)
-        return {"at": {"mode": self._mode(batch)[0], "batch": batch}, **times}
-
-    def sweep(self) -> Sweep:
-        """Measure in rounds, until the held-out error is small or has stopped falling."""
-        limits, window = self.task["limits"], self.task["signature"]["dims"]["window"]
-        drawn = batches.draw(limits, self.covered, self._build_cache(CACHE_BYTES))
-        points: list[Json] = []
-        error = math.inf
-        for number in range(1, _MOST_ROUNDS + 1):
-            by_size = sorted(islice(drawn, _ROUND_POINTS), key=lambda b: batches.reach(b)["tokens"])
-            measured = (unless_out_of_memory(partial(self._point, batch)) for batch in by_size)
-            points += filter(None, measured)
-            if not points:
-                raise ProbeError("no batch fits in the GPU's memory")
-            if number < _MOST_ROUNDS:
-                before, error = error, attention_model.fit(points, window, limits)[1] or 0.0
-                if error < TOLERANCE or error > before - _WORTHWHILE_GAIN:
-                    break
-        reached = [batches.reach(point["at"]["batch"]) for point in points] + [self.covered]
-        return Sweep(points, {name: max(r.get(name, 0) for r in reached) for name in reached[0]})

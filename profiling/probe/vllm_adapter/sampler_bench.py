@@ -17,28 +17,17 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler as SamplerV2
 from vllm.v1.worker.gpu.states import RequestState
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner as RunnerV1
 
-from profiling.probe import timing
-from profiling.probe.bench import CurveBench, Json, Sweep
+from profiling.probe.bench import Json, Sweep
+from profiling.probe.sampling import TOP_P, SamplingBench
 
-TOP_P = 0.9
-_LOGIT_SPREAD = 3.0
 _PEAK_AT = 256
 
 
-class SamplerBench(CurveBench):
-    warm_up_sizes = (1, 2, 8, 16, 24, 256)
-
+class SamplerBench(SamplingBench):
     def __init__(self, task: Json, settings: VllmConfig) -> None:
-        super().__init__(task)
-        self.settings, self.device = settings, timing.device()
-        self.vocab_size = task["signature"]["dims"]["vocab_size"]
-        self.is_greedy = task["signature"]["attrs"]["sampling"] == "greedy"
+        super().__init__(task, settings.model_config.dtype)
+        self.settings = settings
         self.is_v2 = task["signature"]["attrs"]["model_runner"] == "v2"
-
-    def _logits(self, size: int) -> torch.Tensor:
-        dtype = self.settings.model_config.dtype
-        logits = torch.empty(size, self.vocab_size, dtype=dtype, device=self.device)
-        return logits.normal_(std=_LOGIT_SPREAD)
 
     def _v1(self, size: int) -> Callable[[torch.Tensor], Any]:
         def each(value: float) -> torch.Tensor:
@@ -75,14 +64,8 @@ class SamplerBench(CurveBench):
         batch = InputBatch.make_dummy(size, size, InputBuffers(size, size, self.device))
         return lambda logits: sampler(logits, batch)
 
-    def call_at(self, size: int) -> timing.Call:
-        sample, logits = (self._v2 if self.is_v2 else self._v1)(size), self._logits(size)
-        # Top-p may mask its input, which would make the next call easier, so each gets a copy.
-        copies = [logits if self.is_greedy else logits.clone() for _ in range(timing.STREAM_CALLS)]
-        return lambda repeat: sample(copies[repeat])
-
-    def time(self, call: timing.Call, hot: bool) -> Json:
-        return timing.in_stream(call)
+    def sampler_for(self, size: int) -> Callable[[torch.Tensor], Any]:
+        return (self._v2 if self.is_v2 else self._v1)(size)
 
     def _peak_bytes_per_request(self) -> float:
         """The memory of the trial run by which vLLM sizes its KV cache, logits included."""
@@ -90,11 +73,11 @@ class SamplerBench(CurveBench):
         if self.is_v2:
             sample = self._v2(_PEAK_AT)
             before = torch.cuda.memory_allocated()
-            sample(self._logits(_PEAK_AT))
+            sample(self.logits(_PEAK_AT))
         else:
             runner = SimpleNamespace(
                 vllm_config=self.settings,
-                model=SimpleNamespace(compute_logits=lambda _: self._logits(_PEAK_AT)),
+                model=SimpleNamespace(compute_logits=lambda _: self.logits(_PEAK_AT)),
                 device=self.device,
                 sampler=SamplerV1(),
                 speculative_config=None,

@@ -12,6 +12,7 @@ from vllm.forward_context import set_forward_context
 
 from profiling.probe import signing, tracer
 from profiling.probe.activations import compiler_peak, memory_facts
+from profiling.probe.engine_operations import engine_operations
 from profiling.probe.errors import ProbeError
 from profiling.probe.graph import Graph
 from profiling.probe.labels import Sizes
@@ -20,7 +21,6 @@ from profiling.probe.signing import Json
 from profiling.probe.vllm_adapter import layers
 from profiling.probe.vllm_adapter.cache_layers import kv_layers
 from profiling.probe.vllm_adapter.configs import Config
-from profiling.probe.vllm_adapter.engine_operations import engine_operations
 from profiling.probe.vllm_adapter.environment import engine_version
 from profiling.probe.vllm_adapter.model import META, configured, without_weights
 
