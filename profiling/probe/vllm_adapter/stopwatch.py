@@ -1,13 +1,10 @@
 """Notes when each phase of each step begins and ends, inside vLLM's engine-core process.
 
 vLLM adds `Stopwatch` to its worker's base classes, and the front end calls its methods by name.
-Times are `time.monotonic()`, which all processes of a machine share.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
@@ -15,66 +12,34 @@ import torch
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 
-from profiling.probe import timing
+from profiling.probe.serving.marks import StepLog, gpu_ms, nothing, wrap
 
 Json = dict[str, Any]
 
 
-def _wrap(owner: Any, name: str, before: Callable[..., Any], after: Callable[..., Any]) -> None:
-    """Call `before` with a method's arguments, and `after` with its result and its arguments."""
-    method = getattr(owner, name)
-
-    @functools.wraps(method)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        before(*args)
-        result = method(*args, **kwargs)
-        after(result, *args)
-        return result
-
-    setattr(owner, name, wrapper)
-
-
-def _nothing(*_: Any) -> None:
-    pass
-
-
-class _Log:
+class _Log(StepLog):
     def __init__(self, worker: Any) -> None:
         self.reset(False, 0.0)
         runner = worker.model_runner
-        _wrap(Scheduler, "schedule", self.begin_step, self.end_schedule)
-        _wrap(Scheduler, "update_from_output", self.begin_update, self.end_update)
-        _wrap(Scheduler, "add_request", self.queue, _nothing)
-        _wrap(EngineCore, "preprocess_add_request", _nothing, self.receive)
-        _wrap(worker, "execute_model", self.begin_execute, _nothing)
-        _wrap(worker, "sample_tokens", _nothing, self.mark("sampled"))
+        wrap(Scheduler, "schedule", self.begin_step, self.end_schedule)
+        wrap(Scheduler, "update_from_output", self.begin_update, self.end_update)
+        wrap(Scheduler, "add_request", self.queue, nothing)
+        wrap(EngineCore, "preprocess_add_request", nothing, self.receive)
+        wrap(worker, "execute_model", self.begin_execute, nothing)
+        wrap(worker, "sample_tokens", nothing, self.mark("sampled"))
         if worker.use_v2_model_runner:
-            _wrap(runner.model_state, "prepare_attn", self.mark("plan"), self.mark("launch"))
-            _wrap(worker, "execute_model", _nothing, self.mark("launched"))
-            _wrap(runner, "sample", _nothing, self.mark("picked"))
+            wrap(runner.model_state, "prepare_attn", self.mark("plan"), self.mark("launch"))
+            wrap(worker, "execute_model", nothing, self.mark("launched"))
+            wrap(runner, "sample", nothing, self.mark("picked"))
         else:
-            _wrap(runner, "_build_attention_metadata", self.mark("plan"), _nothing)
-            _wrap(runner, "_model_forward", self.mark("launch"), self.mark("launched"))
-            _wrap(runner, "_sample", _nothing, self.mark("picked"))
+            wrap(runner, "_build_attention_metadata", self.mark("plan"), nothing)
+            wrap(runner, "_model_forward", self.mark("launch"), self.mark("launched"))
+            wrap(runner, "_sample", nothing, self.mark("picked"))
 
     def reset(self, time_gpu: bool, stall_ms: float) -> None:
-        self.time_gpu, self.stall_ms = time_gpu and torch.cuda.is_available(), stall_ms
-        self.steps: list[Json] = []
-        self.step: Json = {"events": {}}
+        super().reset(time_gpu, stall_ms)
         self.in_flight: dict[int, Json] = {}
-        self.received: dict[str, float] = {}
-        self.queued: dict[str, float] = {}
         self.busy_since: float | None = None
-
-    def mark(self, name: str) -> Callable[..., None]:
-        def note(*_: Any) -> None:
-            self.step[name] = monotonic()
-            if self.time_gpu:
-                self.step["events"][name] = timing.now_on_gpu()
-                if name == "launch" and self.stall_ms:  # planning may have let the GPU catch up
-                    timing.stall(self.stall_ms / 3)
-
-        return note
 
     def begin_step(self, *_: Any) -> None:
         now = monotonic()
@@ -87,9 +52,9 @@ class _Log:
         self.in_flight[id(output)] = self.step
 
     def begin_execute(self, output: Any) -> None:
-        if self.stall_ms and self.time_gpu and output.total_num_scheduled_tokens:
-            timing.stall(self.stall_ms)
-        self.mark("prepare")()
+        if output.total_num_scheduled_tokens:
+            self.hold_up_gpu()
+        self.note("prepare")
 
     def begin_update(self, scheduler: Any, output: Any, *_: Any) -> None:
         self.in_flight.get(id(output), {})["update"] = monotonic()
@@ -117,13 +82,12 @@ def _describe(step: Json) -> Json:
         "preempted": sorted(output.preempted_req_ids or ()),
         "new_requests": len(new),
         "new_tokens": sum(len(request.prompt_token_ids) for request in new),
-        "gpu_ms": {name: events["prepare"].elapsed_time(event) for name, event in events.items()},
+        "gpu_ms": gpu_ms(events),
     }
 
 
 class Stopwatch:
     def start_stopwatch(self, time_gpu: bool, stall_ms: float) -> None:
-        """With `time_gpu`, note the GPU's times too, and hold it up before each step if asked."""
         if not hasattr(self, "_log"):
             self._log = _Log(self)
         self._log.reset(time_gpu, stall_ms)
