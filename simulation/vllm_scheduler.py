@@ -4,7 +4,6 @@ It is far slower than `simulation.core`, which the tests hold to its batches.
 """
 
 import json
-import os
 import tempfile
 from collections import deque
 from functools import cache
@@ -85,7 +84,6 @@ class VllmScheduler:
 
     def __init__(self, tokens: Tokens, settings: SchedulerSettings) -> None:
         try:
-            _import_vllm()
             from vllm.utils.hashing import sha256
             from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
         except ModuleNotFoundError as error:
@@ -208,19 +206,6 @@ def _cache_config(settings: SchedulerSettings, options: Any) -> Any:
     retention = "prefix_cache_retention_interval"
     policy = {retention: getattr(options, retention)} if hasattr(options, retention) else {}
     return kv.KVCacheConfig(settings.num_gpu_blocks, [], groups, **policy)
-
-
-@cache
-def _import_vllm() -> None:
-    """With no GPU vLLM turns Triton off for good, unless it is told that none is visible.
-
-    It would then schedule for its V1 model runner, and the probe could not trace in this process.
-    """
-    import torch
-
-    if not torch.cuda.is_available():
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    import vllm.config  # noqa: F401
 
 
 @cache

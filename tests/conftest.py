@@ -4,10 +4,12 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import django
 import pytest
 
+from profiling.probe.versions import TRY_VARIABLE
 from tests.serving import Server, chromium
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -15,7 +17,8 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 # On import, because the conftest.py of a folder may load, and import models, before any hook runs.
 HOME = tempfile.mkdtemp(prefix="dooly-tests-")
 for name in [name for name in os.environ if name.startswith(("DOOLY_", "CELERY_"))]:
-    del os.environ[name]
+    if name != TRY_VARIABLE:
+        del os.environ[name]
 os.environ.update(DOOLY_HOME=HOME, DJANGO_SETTINGS_MODULE="dooly_web.settings")
 django.setup()
 
@@ -30,6 +33,25 @@ def shared() -> Path:
     if not SHARED.is_dir():
         pytest.skip(f"{SHARED} is absent")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def vllm_variables():
+    import huggingface_hub.constants  # noqa: F401 (it reads HF_HUB_OFFLINE once, for all tests)
+
+    from profiling.probe.vllm_adapter import environment
+
+    with patch.dict(os.environ):
+        before = set(os.environ.items())
+        environment.prepare()
+        return dict(os.environ.items() - before)
+
+
+@pytest.fixture(scope="module")
+def vllm(vllm_variables):
+    """Sets vLLM up as on an H100. No test imports it, or its scheduler, without this."""
+    with patch.dict(os.environ, vllm_variables):
+        yield
 
 
 @pytest.fixture(scope="session")

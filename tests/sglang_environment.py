@@ -1,11 +1,12 @@
 """Runs code where SGLang is installed, which is not where the tests run."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PYTHON = ROOT / ".venv-sglang/bin/python"
+PYTHON = Path(os.environ.get("TEST_SGLANG_PYTHON", ROOT / ".venv-sglang/bin/python"))
 
 _CALL = """
 import json, pkgutil, sys

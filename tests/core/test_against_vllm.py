@@ -8,9 +8,16 @@ import pytest
 from simulation import vllm_scheduler
 from simulation.core.simulator import ROUTERS, simulate
 from tests.core.helpers import ROOMY, batches, random_case, requests, varied_costs
+from tests.releases import vllm_changes
 
 # In the last three, a miss in one window group spoils the hit of another with a different window.
 SEEDS = [*range(120), 492, 6828, 16783]
+
+
+@pytest.fixture(autouse=True)
+def as_in_the_modelled_release(vllm):
+    with vllm_changes.undone():
+        yield
 
 
 def assert_same(workload, settings, **options):

@@ -23,7 +23,7 @@ def layers(*kinds):
         [(12, 128), (13, None)],
     ],
 )
-def test_layers_are_grouped_as_vllm_groups_them(kinds):
+def test_layers_are_grouped_as_vllm_groups_them(vllm, kinds):
     import torch
     from vllm.v1 import kv_cache_interface as kv
     from vllm.v1.core.kv_cache_utils import _get_kv_cache_groups_uniform_page_size

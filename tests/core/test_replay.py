@@ -57,7 +57,7 @@ def replay(run, scheduler):
 
 
 @pytest.mark.parametrize("new_scheduler", [compiled, vllms])
-def test_every_recorded_batch_is_reproduced(recording, new_scheduler):
+def test_every_recorded_batch_is_reproduced(vllm, recording, new_scheduler):
     assert len(recording["runs"]) == 7
     for name, run in recording["runs"].items():
         workload = Workload.from_requests(run["requests"])

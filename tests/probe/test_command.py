@@ -94,7 +94,6 @@ def test_results_never_overwrite_another_file(plan, tmp_path):
 
 
 def test_the_shipped_trace_of_llama_is_what_the_tracer_gives_today(tmp_path):
-    """In a new process, since a vLLM imported before the probe's set-up picks its V1 runner."""
     with lzma.open(shipped.DATA / "models.jsonl.xz", "rt") as lines:
         models = {entry["name"]: entry for entry in map(json.loads, lines)}
     llama = models["meta-llama/Meta-Llama-3.1-8B"]

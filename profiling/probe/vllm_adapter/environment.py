@@ -22,16 +22,6 @@ def engine_version(measuring: bool = False) -> str:
     return VERSIONS.installed(measuring)
 
 
-def _check_triton_is_on() -> None:
-    """vLLM decides on import. Without Triton it picks other kernels, and its V1 runner."""
-    decided = sys.modules.get("vllm.triton_utils")
-    if decided and not decided.HAS_TRITON:
-        raise ProbeError(
-            "vLLM was imported before the probe was set up, and has turned Triton off: "
-            "call profiling.probe.vllm_adapter.environment.prepare() first"
-        )
-
-
 def _pretend_to_be_hopper() -> None:
     import torch
     import vllm.platforms
@@ -78,11 +68,15 @@ def inspect_models_in_process() -> None:
 @functools.cache
 def prepare() -> None:
     engine_version()
-    _check_triton_is_on()
     set_variables()
     import torch
 
     if not torch.cuda.is_available():
+        if "vllm" in sys.modules:
+            raise ProbeError(
+                "vLLM was imported before the probe was set up, so it found no GPU and has chosen "
+                "other kernels and its V1 model runner: call environment.prepare() first"
+            )
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
         load_driver()

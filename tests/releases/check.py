@@ -1,0 +1,93 @@
+"""Checks a release of an engine without a GPU: `make check-engine ENGINE=vllm VERSION=0.35.0`."""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from profiling.probe import engines
+from profiling.probe.versions import TRY_VARIABLE
+from tests.releases import vllm_changes
+
+ROOT = Path(__file__).resolve().parents[2]
+UV = Path(sys.executable).with_name("uv")
+
+# vLLM's tests run in its environment. SGLang's run in this one, and call into that.
+BESIDE = {
+    "vllm": ["--requirements", "requirements.txt", "playwright", "pytest", "pytest-django"],
+    "sglang": ["--prerelease=allow", "numba", "scipy"],
+}
+TESTS = {
+    "vllm": [
+        "tests/probe/test_vllm_traces.py",
+        "tests/core/test_against_vllm.py",
+        "tests/core/test_replay.py",
+        "tests/releases/test_vllm_changes.py",
+    ],
+    "sglang": ["tests/core/test_sglang_scheduler.py"],
+}
+
+
+def version(text):
+    if not re.fullmatch(r"\d+(\.\d+)+((a|b|rc|\.post)\d+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a release, such as 0.35.0")
+    return text
+
+
+def passes(title, *commands, **variables):
+    print(f"\n== {title}", flush=True)
+    start, env = time.monotonic(), os.environ | variables
+    passed = all(subprocess.run(each, cwd=ROOT, env=env).returncode == 0 for each in commands)
+    print(f"== {'Passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s", flush=True)
+    return passed
+
+
+def verdict(engine, release, failed):
+    if failed:
+        return f"{engine} {release} is NOT supported yet. These failed: {', '.join(failed)}."
+    known = vllm_changes.CHANGES if engine == "vllm" else ()
+    lines = [f"{engine} {release} passes without a GPU. This says nothing of its speed on one."]
+    if changes := [change.what for change in known if change.applies(release)]:
+        lines.append("It schedules as the simulator does, but for these known changes:")
+        lines += [f"  - {what}" for what in changes]
+    return "\n".join(lines)
+
+
+def check(engine, release, everything):
+    """The parts that failed."""
+    folder = ROOT / f".venv-{engine}-{release}"
+    python = folder / "bin/python"
+    create = [UV, "venv", "--quiet", "--allow-existing", "--python", sys.executable, folder]
+    install = [UV, "pip", "install", "--quiet", "--python", python, f"{engine}=={release}"]
+    if not passes(f"Installing in {folder}", create, install + BESIDE[engine], UV_SYSTEM_CERTS="1"):
+        return ["installing"]
+
+    variables = {TRY_VARIABLE: release, "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    variables |= {"VLLM_NO_USAGE_STATS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    if engine == "vllm":  # Its Numba may be another, and would overwrite what this one compiled.
+        tester, variables["NUMBA_CACHE_DIR"] = python, str(folder / "numba")
+    else:
+        tester, variables["TEST_SGLANG_PYTHON"] = sys.executable, str(python)
+    parts = {
+        "tracing": [python, "-m", "tests.releases.traces", engine, *["--all"] * everything],
+        "the tests": [tester, "-m", "pytest", "--quiet", "--maxfail=10", *TESTS[engine]],
+    }
+    return [name for name, each in parts.items() if not passes(name.title(), each, **variables)]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make check-engine", description=__doc__)
+    parser.add_argument("engine", metavar="ENGINE", choices=engines.NAMES)
+    parser.add_argument("version", metavar="VERSION", type=version)
+    parser.add_argument("--all", action="store_true", help="trace every shipped model")
+    options = parser.parse_args()
+    failed = check(options.engine, options.version, options.all)
+    print(f"\n{verdict(options.engine, options.version, failed)}")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
