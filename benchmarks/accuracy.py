@@ -59,6 +59,7 @@ def validate_shipped() -> Json:
         del run["steps"]
     measured = [miss for miss in misses if miss.source == "measured"]
     others = [miss for miss in misses if miss.source != "measured"]
+    of_sglang = list(calibration.misses(each for each in scored if each["group"] == "sglang"))
     return scoring.summarise(scored, sized) | {
         "calibration": asdict(sized),
         "coverages": {
@@ -66,6 +67,7 @@ def validate_shipped() -> Json:
             "All, each recording left out of the sizing": calibration.coverage_left_out(misses),
             "From measured costs": calibration.coverage(measured, sized),
             "From estimated costs": calibration.coverage(others, sized),
+            "The SGLang set": calibration.coverage(of_sglang, sized),
         },
     }
 
@@ -77,6 +79,7 @@ def _markdown(heads: list[str], rows: Iterable[list[str]], left: int = 1) -> str
 
 def tables(validation: Json) -> dict[str, str]:
     """For docs/accuracy.md, by the name of the comment that each stands after."""
+    from profiling.latency.engines import release
     from simulation.validation.text import percent
 
     scores = []
@@ -86,7 +89,7 @@ def tables(validation: Json) -> dict[str, str]:
             scores.append([each["name"], each["source"], *map(percent, each["score"].values())])
             scores[-1] += [rerun, percent(each["num_gpu_blocks"]["error"], "+")]
         means = (f"**{percent(score)}**" for score in mean.values())
-        scores.append([f"**Mean of the {group} set**", "", *means, "", ""])
+        scores.append([f"**Mean of the {release(group)} set**", "", *means, "", ""])
     coverages = [
         [name, *(f"{t['inside']:.0%} of {t['percentiles']}" for t in tally.values())]
         + [f"±{t['median_band']:.1%}" for t in tally.values()]

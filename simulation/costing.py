@@ -92,6 +92,7 @@ class Costing:
             max(origin.facts.get("peak_bytes_per_request") or 0 for origin in origins)
         )
         self._waits_for_gpu = any(origin.facts.get("waits_for_gpu") for origin in origins)
+        self._prefill_waits = any(origin.facts.get("prefill_waits_for_gpu") for origin in origins)
 
     def step_costs(
         self, max_num_batched_tokens: int, max_num_seqs: int, http: bool = False
@@ -219,4 +220,5 @@ def _step_costs(costing: Costing, max_tokens: int, max_requests: int, http: bool
         attention_calls=np.array(calls),
         host_ms=host_ms,
         waits_for_gpu=costing._waits_for_gpu,
+        prefill_waits_for_gpu=costing._prefill_waits,
     )

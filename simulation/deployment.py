@@ -14,10 +14,11 @@ from profiling.latency.models import Gpu, Trace
 from simulation.config import Config
 from simulation.core.capacity import longest_request
 from simulation.core.costs import StepCosts
+from simulation.core.settings import Settings
 from simulation.costing import Costing, costing_for, with_default_backend
 from simulation.memory import MemoryBudget
 from simulation.starting import sglang, vllm
-from simulation.starting.started import ELEMENT_BYTES, Load, Settings, Started
+from simulation.starting.started import ELEMENT_BYTES, Load, Started
 
 __all__ = ["ELEMENT_BYTES", "Deployment", "Launch", "launch", "profiled_configuration", "resolve"]
 

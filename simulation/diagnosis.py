@@ -7,7 +7,9 @@ import numpy as np
 
 from profiling.latency.engines import VLLM, Engine
 from simulation.core.result import Result
-from simulation.starting.started import Settings
+from simulation.core.settings import SchedulerSettings, Settings
+from simulation.core.sglang.admission import MOST_EXPECTED
+from simulation.core.sglang.scheduler import FIRST_RATIO
 
 PARTS = {
     "linear": "linear layers",
@@ -110,6 +112,9 @@ def bottleneck(
 
 
 def _cache_was_full(result: Result, settings: Settings) -> bool:
-    """Whether it ever lacked room for an average prompt."""
-    prompt_blocks = result.input_tokens[~result.rejected].mean() / settings.block_size
-    return bool(result.peak_used_blocks + prompt_blocks >= settings.num_gpu_blocks)
+    """Whether it ever lacked room for an average prompt, and what else the engine keeps free."""
+    tokens = result.input_tokens[~result.rejected].mean()
+    if not isinstance(settings, SchedulerSettings):  # SGLang keeps room for replies to come.
+        replies = np.minimum(result.output_tokens[~result.rejected], MOST_EXPECTED).mean()
+        tokens += replies * (1 + FIRST_RATIO * result.peak_running)
+    return bool(result.peak_used_blocks + tokens / settings.block_size >= settings.num_gpu_blocks)

@@ -38,7 +38,6 @@ _OTHER_NAMES = {
 
 class _Args(Input):
     ENGINE: ClassVar[Engine]
-    FP8: ClassVar[str]  # Its name for an 8-bit KV cache.
 
     @model_validator(mode="before")
     @classmethod
@@ -54,7 +53,7 @@ class _Args(Input):
         """Those that decide which signatures run, as a Configuration names them."""
         return {
             "dtype": self.own("dtype"),
-            "kv_cache_dtype": "fp8" if self.own("kv_cache_dtype") == self.FP8 else "auto",
+            "kv_cache_dtype": "fp8" if self.own("kv_cache_dtype") == self.ENGINE.fp8 else "auto",
             "block_size": self.own("block_size"),
             "enforce_eager": getattr(self, "enforce_eager", False),
         }
@@ -64,7 +63,6 @@ class EngineArgs(_Args):
     """vLLM's own settings, under its names. Null leaves the choice to the engine."""
 
     ENGINE = VLLM
-    FP8 = "fp8"
 
     max_model_len: Tokens | None = Field(
         default=None, description="Default: the model's own, lowered to what the KV cache holds."
@@ -92,7 +90,6 @@ class SglangArgs(_Args):
     """SGLang's own settings, under its names. Null leaves the choice to the engine."""
 
     ENGINE = SGLANG
-    FP8 = "fp8_e4m3"
 
     context_length: Tokens | None = Field(default=None, description="Default: the model's own.")
     chunked_prefill_size: Annotated[int, Field(ge=-1, le=2**24)] | None = Field(

@@ -12,8 +12,10 @@ from django.utils import timezone
 from profiling.latency.models import revision
 from simulation.comparing.load import sweep_loads
 from simulation.comparing.run import compare
+from simulation.config import Config
 from simulation.predict import Progress, ensure_traces, predict, request_rows
 from simulation.specs import ComparisonSpec, SimulationSpec
+from simulation.staleness import fingerprint
 
 
 class Work(models.Model):
@@ -40,6 +42,7 @@ class Work(models.Model):
     result = models.JSONField(null=True, blank=True)
     error = models.JSONField(null=True, blank=True)
     revision = models.CharField(max_length=64, blank=True, help_text="Of the latency database.")
+    fingerprint = models.CharField(max_length=64, blank=True, help_text="Of the costs it used.")
 
     objects: models.Manager[Any] = models.Manager()
 
@@ -54,10 +57,21 @@ class Work(models.Model):
         """Do the work, and return the values of the fields that hold its outcome."""
         raise NotImplementedError
 
+    def configs(self) -> list[Config]:
+        """Those whose costs decide the outcome. With none, any of the latency data may."""
+        return []
+
+    @property
+    def data_changed(self) -> bool:
+        if self.revision == revision():
+            return False
+        return not self.fingerprint or self.fingerprint != fingerprint(self.configs())
+
     def finish(self, progress: Progress | None = None) -> dict[str, Any]:
         """Compute, and set the fields that it changes, which are returned but not saved."""
         changes = self.compute(progress)
         changes |= {"status": self.Status.DONE, "progress": 1.0, "revision": revision()}
+        changes["fingerprint"] = fingerprint(configs) if (configs := self.configs()) else ""
         for name, value in changes.items():
             setattr(self, name, value)
         return changes
@@ -70,13 +84,16 @@ class Work(models.Model):
             "progress": self.progress,
         }
         if self.status == self.Status.DONE:
-            state["data_changed"] = self.revision != revision()
+            state["data_changed"] = self.data_changed
         return state | ({"error": self.error} if self.error else {}) | (self.result or {})
 
 
 class Simulation(Work):
     # Millions of rows are too many for a JSON column.
     request_times = models.BinaryField(null=True, blank=True, help_text="Three float64 a request.")
+
+    def configs(self) -> list[Config]:
+        return [Config.model_validate(self.spec["config"])]
 
     def compute(self, progress: Progress | None = None) -> dict[str, Any]:
         spec = SimulationSpec.model_validate(self.spec)
@@ -107,6 +124,9 @@ class Comparison(Work):
 
     def get_absolute_url(self) -> str:
         return reverse("comparison", args=[self.id])
+
+    def configs(self) -> list[Config]:
+        return [*map(Config.model_validate, self.spec["configs"])]
 
     def parsed_spec(self) -> ComparisonSpec:
         return ComparisonSpec.model_validate(self.spec)

@@ -14,12 +14,13 @@ from django.views.decorators.http import require_safe
 from dooly_web.access import admits_guest, may_change, owner_of
 from dooly_web.errors import BadInput
 from profiling.latency import snapshot
-from profiling.latency.configuration import DTYPES, KV_CACHE_DTYPES, SAMPLINGS
-from profiling.latency.models import Gpu, revision
+from profiling.latency.configuration import DTYPES, SAMPLINGS
+from profiling.latency.engines import ENGINES, Engine
+from profiling.latency.models import Gpu, Trace
 from simulation import checking, tasks
 from simulation.comparing import charts, reuse, table
 from simulation.comparing.columns import columns_of
-from simulation.config import Config, EngineArgs
+from simulation.config import Config
 from simulation.core.metrics import STATISTICS
 from simulation.core.simulator import ROUTERS
 from simulation.example import example
@@ -87,24 +88,37 @@ def workload_form() -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _page(request: HttpRequest, shown: Comparison) -> HttpResponse:
     form, choices = workload_form()
+    engines = [_engine_form(engine) for engine in ENGINES.values()]
     form |= {
         "spec": shown.spec,
         "comparison": {"id": shown.id, "status": shown.status, "url": shown.get_absolute_url()},
         "mostConfigs": MOST_CONFIGS,
-        "configDefaults": Config(model="-", gpu="-").model_dump(),
+        "engines": {engine["name"]: engine for engine in engines},
     }
-    settings = EngineArgs()
     choices |= checking.choices() | {
+        "engines": engines,
         "dtype": DTYPES,
-        "kv_cache_dtype": KV_CACHE_DTYPES,
         "sampling": SAMPLINGS,
         "router": ROUTERS,
-        "host_cpu": snapshot.current().host_cpus,
-        "numeric_settings": [name for name, value in settings if not isinstance(value, bool | str)],
-        "switches": [name for name, value in settings if isinstance(value, bool)],
     }
     context = {"form": form, "choices": choices, **_results(request, shown)}
     return render(request, "simulation/explore.html", context)
+
+
+def _engine_form(engine: Engine) -> dict[str, Any]:
+    """What a configuration's card offers when this engine is chosen."""
+    defaults = Config(model="-", gpu="-", engine=engine.name)
+    versions = Trace.objects.filter(engine=engine.name).values_list("engine_version", flat=True)
+    args = dict(defaults.engine_args)
+    return {
+        **{name: getattr(engine, name) for name in ("name", "title", "backends", "fp8")},
+        "length": engine.setting("max_model_len"),
+        "defaults": defaults.model_dump(),
+        "versions": sorted(set(versions)),
+        "host_cpus": snapshot.current().host_cpus_of(engine.name),
+        "numbers": [name for name, value in args.items() if not isinstance(value, bool | str)],
+        "switches": [name for name, value in args.items() if isinstance(value, bool)],
+    }
 
 
 def _results(request: HttpRequest, shown: Comparison) -> dict[str, Any]:
@@ -116,7 +130,7 @@ def _results(request: HttpRequest, shown: Comparison) -> dict[str, Any]:
     ran = [column for column in columns if column.metrics]
     return context | {
         "is_own": may_change(request, shown) and not shown.is_example,
-        "is_stale": shown.revision != revision(),
+        "is_stale": shown.data_changed,
         "slo": str(spec.slo),
         "columns": columns,
         "ran": ran,

@@ -85,6 +85,19 @@ export function swap(element, html) {
   activate(element);
 }
 
+/** A field of a request in the page's words: its control's label, or else the end of its path. */
+function nameOf(field) {
+  const controls = [...document.querySelectorAll("[data-field]")];
+  const control = controls.find((each) => [field, field.replace(/\.\d+$/, "")].includes(each.dataset.field));
+  const label = control?.closest("label")?.firstChild ?? control?.querySelector("legend");
+  const last = field.split(".").findLast((part) => Number.isNaN(Number(part)));
+  const plain = ["config", "configs", "space", "engine_args"].includes(last) ? "" : last;
+  const [, index] = field.match(/^configs\.(\d+)/) ?? [];
+  return [index && `Configuration ${"ABCDEFGH"[index]}`, label?.textContent.trim() || plain].filter(Boolean).join(", ");
+}
+
+const inWords = ({ field, message }) => [field && nameOf(field), message].filter(Boolean).join(": ");
+
 /** Call the API. A failure throws an Error whose `errors` lists each field and its cause. */
 export async function api(method, url, body) {
   const headers = { "X-CSRFToken": document.body.dataset.csrf };
@@ -97,7 +110,7 @@ export async function api(method, url, body) {
   });
   const answer = await response.json().catch(() => null);
   if (response.ok) return answer;
-  const error = new Error(answer?.detail ?? `The server answered ${response.status} ${response.statusText}.`);
+  const error = new Error(answer?.errors?.map(inWords).join("\n") ?? `The server answered ${response.status} ${response.statusText}.`);
   throw Object.assign(error, answer);
 }
 

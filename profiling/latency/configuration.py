@@ -79,6 +79,15 @@ class Configuration:
         others = ("model", "gpu", "host_cpu", "engine_version")
         return {name: value for name, value in vars(self).items() if name not in others}
 
+    def as_config(self) -> dict[str, Any]:
+        """As the API's `config`, which has the engine's own names."""
+        engine, main = engine_named(self.engine), {k: v for k, v in vars(self).items() if v}
+        names = ("dtype", "kv_cache_dtype", "block_size", "enforce_eager")
+        args = {engine.setting(name): main.pop(name) for name in names if name in main}
+        if self.kv_cache_dtype == "fp8":
+            args["kv_cache_dtype"] = engine.fp8
+        return main | {"engine_args": args}
+
     def profile_command(self) -> str:
         """The command that measures what this configuration lacks."""
         words = ["dooly", "profile", self.model, "--gpu", self.gpu]

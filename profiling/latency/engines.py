@@ -12,12 +12,21 @@ class Engine:
     title: str
     backends: tuple[str, ...]  # The first is its choice on Hopper.
     block_size: int  # Its default.
+    fp8: str  # Its name for an 8-bit KV cache.
     install: str  # How to give Dooly this engine.
     own_names: Mapping[str, str] = field(default_factory=dict)  # Where they are not vLLM's.
 
     def setting(self, name: str) -> str:
         """Its own name for the setting that vLLM calls `name`."""
         return self.own_names.get(name, name)
+
+    def preferred_backends(self, compute_capability: int, catalog_default: str) -> list[str]:
+        """Its first choice on a GPU comes first. The catalog holds vLLM's."""
+        if self == VLLM:
+            return list(dict.fromkeys(filter(None, [catalog_default, *self.backends])))
+        # On Blackwell SGLang prefers trtllm_mha, which is not modelled.
+        first, *others = self.backends
+        return [first, *others] if compute_capability // 10 == 9 else [*others, first]
 
     def check_backend(self, backend: str) -> None:
         if backend in self.backends:
@@ -35,6 +44,7 @@ VLLM = Engine(
     title="vLLM",
     backends=("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"),
     block_size=16,
+    fp8="fp8",
     install="Install it with: pip install 'dooly[vllm]'",
 )
 SGLANG = Engine(
@@ -42,6 +52,7 @@ SGLANG = Engine(
     title="SGLang",
     backends=("fa3", "flashinfer", "triton"),
     block_size=1,
+    fp8="fp8_e4m3",
     install="Install it in an environment of its own, and name that Python in DOOLY_SGLANG_PYTHON.",
     own_names={
         "block_size": "page_size",

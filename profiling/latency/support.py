@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from profiling.latency.configuration import Configuration
-from profiling.latency.engines import SGLANG, VLLM, engine_named
+from profiling.latency.engines import SGLANG, engine_named
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.formats import Operation, SignatureFields
 from profiling.latency.gpu_catalog import GIB
@@ -14,13 +14,8 @@ FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
 
 
 def preferred_backends(engine: str, gpu: Gpu) -> list[str]:
-    """The engine's backends, its first choice on this GPU first."""
-    backends = engine_named(engine).backends
-    if engine == VLLM.name:
-        return list(dict.fromkeys([gpu.default_attention_backend, *backends]))
-    # On Blackwell SGLang prefers trtllm_mha, which is not modelled.
-    is_hopper = gpu.compute_capability // 10 == HOPPER // 10
-    return list(backends) if is_hopper else [*backends[1:], backends[0]]
+    figures = gpu.compute_capability, gpu.default_attention_backend
+    return engine_named(engine).preferred_backends(*figures)
 
 
 def check(

@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,9 @@ from profiling.probe import engines as installed
 PROBE = [sys.executable, "-m", "profiling.probe"]
 TIMEOUT_S = 900
 PLAIN = "its default settings"  # On vLLM, as a key of a model's refusals.
+BROKEN_INSTALLATION = re.compile(
+    r"^(ImportError|ModuleNotFoundError)|is not installed: pip|is installed; the probe supports"
+)
 
 _one_at_a_time = threading.Lock()  # A trace takes a core and over a gigabyte.
 
@@ -152,6 +156,9 @@ def store_trace(
 ) -> None:
     """Store the trace that the probe printed or, without one, the engine's reason for refusing."""
     wanted, field = _describe(configuration)
+    if output is None and BROKEN_INSTALLATION.search(reason):  # No fault of the model's.
+        engine = release(configuration.engine)
+        raise CannotAnswer(f"{engine} is not fit to trace {model}: {reason}", "engine")
     with transaction.atomic():
         row = ServedModel.objects.select_for_update().filter(pk=model.pk).first()
         if row is None or row.config != model.config:

@@ -9,17 +9,18 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, render
 from django.views.decorators.http import require_safe
 
-from profiling.latency import plots, snapshot, suites, tracing
-from profiling.latency.configuration import ATTENTION_BACKENDS, VARIANTS, Configuration
+from profiling.latency import plots, snapshot, suites, support, tracing
+from profiling.latency.configuration import VARIANTS, Configuration
 from profiling.latency.coverage import Availability, availability, coverage_of, with_default_backend
 from profiling.latency.dimensions import dimensions, swept
+from profiling.latency.engines import ENGINES, VLLM, Engine, release
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.models import Gpu, ServedModel, Signature, Trace
 from profiling.latency.reuse import PAPER_SAVING, reuse_among, traced_configurations
 from profiling.latency.snapshot import Place, Snapshot
 from profiling.latency.sourcing import MEASURED, Origin, find_origin
 
-USABLE_MEMORY = 0.88  # What vLLM takes by default, less room for activations.
+USABLE_MEMORY = 0.88  # What an engine takes by default, less room for activations.
 
 MODELS = ServedModel.objects.defer("config").prefetch_related(
     Prefetch("traces", Trace.objects.defer("operations").order_by("tensor_parallel_size", "id"))
@@ -30,7 +31,7 @@ MODELS = ServedModel.objects.defer("config").prefetch_related(
 def models(request: HttpRequest) -> HttpResponse:
     context = {
         "models": MODELS.order_by("shipped", "name"),
-        "install_hint": "" if tracing.can_trace() else tracing.INSTALL_HINT,
+        "install_hint": "" if any(map(tracing.has_engine, ENGINES)) else tracing.INSTALL_HINT,
     }
     return render(request, "latency/models.html", context)
 
@@ -39,34 +40,37 @@ def models(request: HttpRequest) -> HttpResponse:
 def model(request: HttpRequest, pk: int) -> HttpResponse:
     served, known = get_object_or_404(MODELS.all(), pk=pk), snapshot.current()
     gpu = _chosen_gpu(request, known)
-    configuration, status = _fewest_gpus(served, gpu, _chosen_backend(request))
-    rows = []
+    configuration, status = _fewest_gpus(served, gpu, *_chosen_engine(request))
+    context = {"model": served, "configuration": configuration, "status": status}
     with suppress(CannotAnswer):  # The status gives the reason.
-        rows = [
+        found = coverage_of(configuration, known)
+        context["release"] = release(found.trace.engine, found.trace.engine_version)
+        context["can_profile"] = status.status in ("estimated", "impossible")
+        context["rows"] = [
             {"operation": operation, "origin": origin, "dims": dimensions(operation.signature)}
-            for operation, origin in coverage_of(configuration, known).parts()
+            for operation, origin in found.parts()
         ]
-    context = {"model": served, "configuration": configuration, "status": status, "rows": rows}
     return render(request, "latency/model.html", context | _choices(known, gpu, request))
 
 
 @require_safe
 def coverage(request: HttpRequest) -> HttpResponse:
-    known, backend = snapshot.current(), _chosen_backend(request)
+    known, chosen = snapshot.current(), _chosen_engine(request)
     gpus = sorted(known.gpus.values(), key=lambda gpu: (-_measured_on(gpu, known), gpu.name))
     traced = MODELS.filter(status=ServedModel.Status.TRACED)
     rows = known.remember(
-        ("coverage page", backend),
-        lambda: [(each, [_fewest_gpus(each, gpu, backend) for gpu in gpus]) for each in traced],
+        ("coverage page", chosen[0].name, chosen[1]),
+        lambda: [(each, [_fewest_gpus(each, gpu, *chosen) for gpu in gpus]) for each in traced],
     )
-    context = {"rows": rows, "gpus": gpus, "backends": ATTENTION_BACKENDS, "backend": backend}
+    context = {"rows": rows, "gpus": gpus, **_engine_choices(request)}
+    context["versions"] = known.versions(chosen[0].name, gpus[0].name) if gpus else ()
     return render(request, "latency/coverage.html", context)
 
 
 @require_safe
 def signature(request: HttpRequest, pk: str) -> HttpResponse:
     row, known = get_object_or_404(Signature, pk=pk), snapshot.current()
-    subject, trace = row.subject, row.traces.select_related("model").order_by("id").last()
+    subject, trace = row.subject, _trace_that_runs(row, request)
     sweeps = row.sweeps.select_related("run__gpu").annotate(points=Count("measurements"))
     measured = [sweep.run for sweep in known.sweeps if sweep.signature_id == pk]
     gpu = _chosen_gpu(request, known, measured[0].gpu.name if measured else None)
@@ -77,7 +81,11 @@ def signature(request: HttpRequest, pk: str) -> HttpResponse:
         with suppress(CannotAnswer):
             if origin := find_origin(known, subject, place):
                 origins.setdefault((origin.host_cpu or place.device, *place[1:]), origin)
-    named = [(name[0], origin) for name, origin in origins.items()]
+    has_engines = len({name[1:] for name in origins}) > 1
+    named = [
+        (f"{device}, {release(*engine)}" if has_engines else device, origin)
+        for (device, *engine), origin in origins.items()
+    ]
     context = {
         "signature": row,
         "dims": dimensions(subject.signature),
@@ -86,10 +94,13 @@ def signature(request: HttpRequest, pk: str) -> HttpResponse:
         "charts": plots.signature_charts(named) if named else [],
         "sweeps": sweeps.order_by("run__date", "id"),
         "models": ServedModel.objects.filter(name__in=row.model_names).only("name"),
+        **_choices(known, gpu, request),
     }
+    if trace:
+        context["engine"] = ENGINES.get(trace.engine, VLLM)
     if trace and not any(o.source == MEASURED and o.gpu == gpu for o in origins.values()):
         context["configuration"] = configuration_that_runs(row, trace, gpu)
-    return render(request, "latency/signature.html", context | _choices(known, gpu, request))
+    return render(request, "latency/signature.html", context)
 
 
 @require_safe
@@ -98,7 +109,11 @@ def reuse(request: HttpRequest) -> HttpResponse:
     gpu = _chosen_gpu(request, known)
     paper = suites.paper(gpu.name)
     everything = dict.fromkeys([*paper, *traced_configurations(gpu.name)])
+    sglang = suites.sglang(gpu.name)
+    both = [*(each for each in paper if each.model in suites.SGLANG_MODELS), *sglang]
     sets = {"The paper's models": paper, "Everything measured": list(everything)}
+    if reuse_among(sglang, known).rows:
+        sets["Three models on vLLM, and then on SGLang"] = both
     found = {title: reuse_among(configurations, known) for title, configurations in sets.items()}
     sections = [
         {"title": title, "reuse": each, "figure": plots.reuse_figure(each)}
@@ -118,35 +133,43 @@ def _chosen_gpu(request: HttpRequest, known: Snapshot, default: str | None = Non
     return known.gpus.get(request.GET.get("gpu") or default or "", best_known)
 
 
-def _chosen_backend(request: HttpRequest) -> str:
-    """Empty for each GPU's default."""
+def _chosen_engine(request: HttpRequest) -> tuple[Engine, str]:
+    """With its backend, which is empty for each GPU's default."""
     backend = request.GET.get("attention_backend", "")
-    return backend if backend in ATTENTION_BACKENDS else ""
+    owner = next((each for each in ENGINES.values() if backend in each.backends), VLLM)
+    engine = ENGINES.get(request.GET.get("engine", ""), owner)
+    return engine, backend if backend in engine.backends else ""
+
+
+def _engine_choices(request: HttpRequest) -> dict[str, Any]:
+    engine, backend = _chosen_engine(request)
+    return {"engines": ENGINES.values(), "engine": engine, "backend": backend}
 
 
 def _choices(known: Snapshot, gpu: Gpu, request: HttpRequest) -> dict[str, Any]:
-    backends = {"backends": ATTENTION_BACKENDS, "backend": _chosen_backend(request)}
-    return {"gpus": known.gpus.values(), "gpu": gpu, **backends}
+    return {"gpus": known.gpus.values(), "gpu": gpu, **_engine_choices(request)}
 
 
-def _fewest_gpus(served: ServedModel, gpu: Gpu, backend: str) -> tuple[Configuration, Availability]:
+def _trace_that_runs(row: Signature, request: HttpRequest) -> Trace | None:
+    """The chosen engine's, if that runs it."""
+    traces = row.traces.select_related("model").order_by("id")
+    return traces.filter(engine=_chosen_engine(request)[0].name).last() or traces.last()
+
+
+def _fewest_gpus(
+    served: ServedModel, gpu: Gpu, engine: Engine, backend: str
+) -> tuple[Configuration, Availability]:
     """The smallest tensor-parallel size that holds the weights, and what is known of it."""
     weights = max((t.weight_bytes * t.tensor_parallel_size for t in served.traces.all()), default=0)
     size = next((n for n in (1, 2, 4) if weights < n * USABLE_MEMORY * gpu.memory_bytes), 8)
-    chosen = Configuration(served.name, gpu.name, tensor_parallel_size=size)
+    chosen = Configuration.of(served.name, gpu.name, engine.name, tensor_parallel_size=size)
     chosen = replace(chosen, attention_backend=backend) if backend else with_default_backend(chosen)
     return chosen, availability(chosen)
 
 
 def configuration_that_runs(row: Signature, trace: Trace, gpu: Gpu) -> Configuration:
-    settings: dict[str, Any] = {"attention_backend": gpu.default_attention_backend}
+    settings = {"attention_backend": support.preferred_backends(trace.engine, gpu)[0]}
     settings |= {name: row.attrs[name] for name in VARIANTS if name in row.attrs}
-    return Configuration(
-        trace.model.name,
-        gpu.name,
-        trace.engine,
-        tensor_parallel_size=trace.tensor_parallel_size,
-        enforce_eager=trace.enforce_eager,
-        dtype="auto" if trace.dtype == trace.model.default_dtype else trace.dtype,
-        **settings,
-    )
+    if trace.engine_version not in snapshot.current().versions(trace.engine, gpu.name)[:1]:
+        settings["engine_version"] = trace.engine_version
+    return trace.configuration(gpu.name, **settings)

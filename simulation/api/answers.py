@@ -94,7 +94,9 @@ class WorkState(BaseModel):
     created: datetime
     status: Literal["queued", "running", "done", "failed", "cancelled", "expired"]
     progress: float = Field(description="From 0 to 1.")
-    data_changed: bool | None = Field(None, description="The latency data has, since it was done.")
+    data_changed: bool | None = Field(
+        None, description="The latency data that it rests on has, since it was done."
+    )
 
 
 class Simulation(Outcome, WorkState):

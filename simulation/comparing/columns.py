@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from profiling.latency.engines import release
 from simulation.config import Config
 from simulation.models import Comparison
 
@@ -39,6 +40,11 @@ def columns_of(comparison: Comparison) -> list[Column]:
     """Each is labelled with what tells it from the others."""
     spec, results = comparison.parsed_spec(), (comparison.result or {})["results"]
     described = list(map(_describe, spec.configs, results))
+    # A refused config may have no version, and then counts as the one that ran.
+    ran = {each["config"]["engine"]: each["config"] for each in results if "metrics" in each}
+    for words, config in zip(described, (each["config"] for each in results), strict=True):
+        version = config["engine_version"] or ran.get(config["engine"], config)["engine_version"]
+        words["engine"] = release(config["engine"], version)
     keys = dict.fromkeys(key for words in described for key in words)
     # A refused config may have no backend, which is no difference.
     differing = [key for key in keys if len({words.get(key) for words in described} - {""}) > 1]
@@ -59,6 +65,7 @@ def _describe(config: Config, result: dict[str, Any]) -> dict[str, str]:
     words = {
         "model": config.model.rpartition("/")[2],
         "gpu": config.gpu,
+        "engine": "",
         "attention_backend": result["config"]["attention_backend"] or "",
         "tensor_parallel_size": f"TP {config.tensor_parallel_size}",
     }

@@ -23,6 +23,7 @@ from simulation.slo import METRICS
 TRACE_EFFORT = 1_000_000
 TRACE_STEPS = 30_000
 SETTINGS = ("model", "gpu", "attention_backend", "tensor_parallel_size", "replicas", "front_end")
+ENGINE = ("engine", "engine_version")
 TOTALS = (
     *("source", "completed", "rejected", "preemptions", "overloaded", "requests_per_s"),
     *("output_tokens_per_s", "cost_per_hour", "cost_per_million_tokens", "meets_slo"),
@@ -32,14 +33,15 @@ TOTALS = (
 def summary_csv(comparison: Comparison) -> Iterator[str]:
     latencies = [(metric, statistic) for metric in METRICS for statistic in STATISTICS]
     rows: list[Sequence[Any]] = [
-        ["config", "label", *SETTINGS, *TOTALS, *map("_".join, latencies), "error"]
+        ["config", "label", *SETTINGS, *TOTALS, *map("_".join, latencies), "error", *ENGINE]
     ]
     for column in columns_of(comparison):
         figures = column.result | column.metrics
         row = [column.letter, column.label, *(column.result["config"][key] for key in SETTINGS)]
         row += [figures.get(key) for key in TOTALS]
         row += [figures.get(metric, {}).get(statistic) for metric, statistic in latencies]
-        rows.append([*map(_inert, row), _inert(figures.get("error", {}).get("detail"))])
+        row += [figures.get("error", {}).get("detail"), *map(column.result["config"].get, ENGINE)]
+        rows.append([*map(_inert, row)])
     return _csv(rows)
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from profiling.latency.configuration import Configuration
+from profiling.latency.engines import release
 from simulation.comparing.columns import Column
 from simulation.deployment import profiled_configuration
 
-TELLING_ATTRS = ("attention_backend", "sampling")
+TELLING_ATTRS = ("engine", "attention_backend", "sampling")
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,17 @@ def reuse_of(column: Column) -> Reuse:
         reused=len(reused),
         estimated=sum(row["source"] == "estimated" for row in signatures),
         saved_gpu_seconds=sum(row["gpu_seconds"] or 0 for row in reused),
-        lenders=Counter(row["first_profiled_for"] for row in reused).most_common(),
+        lenders=Counter(_lender(row, column) for row in reused).most_common(),
         configuration=profiled_configuration(column.config.model_copy(update=backend)),
     )
+
+
+def _lender(row: dict[str, Any], column: Column) -> str:
+    """The model, and the engine if that was another."""
+    config, model = column.result["config"], row["first_profiled_for"]
+    engine = row.get("first_profiled_with")
+    is_own = engine in (None, release(config["engine"], config["engine_version"]))
+    return str(model if is_own else f"{model} with {engine}")
 
 
 def matrix(columns: Sequence[Column]) -> list[MatrixRow]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
+from profiling.latency.engines import release
 from simulation.comparing.columns import Column
 from simulation.core.metrics import STATISTICS
 from simulation.slo import METRICS, Slo
@@ -124,7 +125,11 @@ def is_near_limit(column: Column, slo: Slo) -> bool:
         for metric, statistic, limit in slo.bounds()
         if (value := column.metrics.get(metric, {}).get(statistic))
     ]
-    return bool(margins) and abs(min(margins)) < 1 and not column.metrics["rejected"]
+    return bool(margins) and abs(min(margins)) < 1 and not _fails_anyway(column)
+
+
+def _fails_anyway(column: Column) -> bool:
+    return bool(column.metrics["rejected"] or column.metrics["overloaded"])
 
 
 def findings(columns: Sequence[Column], slo: Slo) -> Iterator[str]:
@@ -144,6 +149,12 @@ def findings(columns: Sequence[Column], slo: Slo) -> Iterator[str]:
             "so the latencies do not compare with the others'."
         )
     yield from _ranking([column for column in ran if column not in partial])
+    hosts = {(each.result["config"]["engine"], each.result["host_cpu"]) for each in ran}
+    if all(len(set(side)) > 1 for side in zip(*hosts, strict=True)) and hosts:
+        yield (
+            "The engines' host costs were measured on different CPUs, "
+            "which may account for part of the difference between them."
+        )
 
 
 def _ranking(ran: Sequence[Column]) -> Iterator[str]:
@@ -196,7 +207,8 @@ def assumptions(ran: Sequence[Column]) -> list[str]:
     for column in ran:
         config = column.result["config"]
         text = (
-            f"vLLM {config['engine_version']}, timed {seen[config['front_end']]}, "
+            f"{release(config['engine'], config['engine_version'])}, "
+            f"timed {seen[config['front_end']]}, "
             f"on a host with the CPU {column.result['host_cpu']}."
         )
         groups.setdefault(text, []).append(column)

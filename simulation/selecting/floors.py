@@ -46,8 +46,11 @@ class Floors:
         if not name.startswith(("ttft_ms", "e2e_ms")):
             return 0.0
         costs, caching = deployment.step_costs(), deployment.settings.enable_prefix_caching
-        step_ms = costs.body_ms[1:].min() + costs.head_ms[1:].min()
-        token_ms = (costs.body_ms[1:] / np.arange(1, len(costs.body_ms))).min()
+        body_ms = costs.body_ms[1:]
+        if costs.sustained_load:  # A GPU may also run faster than it did in its sweeps.
+            body_ms = body_ms * min(costs.sustained_load.ratios.min(), 1)
+        step_ms = body_ms.min() + costs.head_ms[1:].min()
+        token_ms = (body_ms / np.arange(1, len(costs.body_ms))).min()
         steps, tokens, all_tokens, elapsed_ms = self._demand(name, caching)
         queued_ms = all_tokens * token_ms / deployment.config.replicas - elapsed_ms
         return ROUNDING * float(max(steps * step_ms, tokens * token_ms, queued_ms))

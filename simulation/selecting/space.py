@@ -109,7 +109,9 @@ def _by_engine(axes: Axes, settings: Axes) -> dict[str, tuple[Axes, Axes]]:
         }
         chosen = {name: values for name, values in settings.items() if name in args.model_fields}
         if dtypes := chosen.get("kv_cache_dtype"):
-            chosen["kv_cache_dtype"] = [each if each == "auto" else args.FP8 for each in dtypes]
+            chosen["kv_cache_dtype"] = [
+                each if each == "auto" else args.ENGINE.fp8 for each in dtypes
+            ]
         shares[engine] = {name: v for name, v in main.items() if v}, _distinct(chosen)
     return shares
 

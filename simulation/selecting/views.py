@@ -10,7 +10,7 @@ from django.shortcuts import get_object_or_404, render
 from django.views.decorators.http import require_safe
 
 from profiling.latency.configuration import KV_CACHE_DTYPES
-from profiling.latency.models import revision
+from profiling.latency.engines import ENGINES
 from simulation import checking, example
 from simulation.core.simulator import ROUTERS
 from simulation.selecting import verdict
@@ -48,6 +48,7 @@ def _page(request: HttpRequest, spec: dict[str, Any], shown: Selection | None) -
     form, choices = workload_form()
     state = shown and {"id": shown.id, "status": shown.status, "url": shown.get_absolute_url()}
     choices |= checking.choices() | {
+        "engines": ENGINES.values(),
         "router": ROUTERS,
         "kv_cache_dtype": KV_CACHE_DTYPES,
         "front_end": ("engine", "http"),
@@ -100,7 +101,7 @@ def _results(request: HttpRequest, shown: Selection) -> dict[str, Any]:
     return {
         "selection": shown,
         "answer": answer,
-        "is_stale": shown.revision != revision(),
+        "is_stale": shown.data_changed,
         "slo": str(spec.slo),
         "objective": OBJECTIVES[spec.objective],
         "num_passing": sum(each["meets_slo"] for each in candidates),

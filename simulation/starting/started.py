@@ -4,13 +4,10 @@ from typing import Any, NamedTuple
 
 from profiling.latency.configuration import Configuration
 from profiling.latency.models import Gpu, Trace
-from simulation.core.settings import SchedulerSettings
-from simulation.core.sglang.settings import SglangSettings
+from simulation.core.settings import Settings
 from simulation.memory import MemoryBudget
 
 ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
-
-Settings = SchedulerSettings | SglangSettings
 
 
 class Load(NamedTuple):

@@ -12,6 +12,9 @@ from simulation.core.settings import SchedulerSettings
 from simulation.memory import MemoryBudget, gib, memory_budget
 from simulation.starting.started import ELEMENT_BYTES, Load, Started, flags, has_fp8_weights
 
+MODELLED_VERSION = "0.26.0"  # whose scheduler, defaults and memory rule these are
+_CHANGED_DEFAULTS = {"block_size", "gpu_memory_utilization"}  # in later releases
+
 
 def command(config: Config, trace: Trace) -> list[str]:
     words = ["vllm", "serve", config.model, f"--attention-backend={config.attention_backend}"]
@@ -19,7 +22,10 @@ def command(config: Config, trace: Trace) -> list[str]:
         words.append(f"--tensor-parallel-size={config.tensor_parallel_size}")
     if has_fp8_weights(trace):
         words.insert(0, "VLLM_USE_DEEP_GEMM=0")  # The probe measures the CUTLASS kernels.
-    return words + flags(config.engine_args.model_dump(exclude_defaults=True))
+    args = config.engine_args.model_dump(exclude_defaults=True)
+    if trace.engine_version != MODELLED_VERSION:
+        args |= config.engine_args.model_dump(include=_CHANGED_DEFAULTS)
+    return words + flags(args)
 
 
 def started(args: EngineArgs, load: Load) -> Started:
@@ -42,6 +48,12 @@ def started(args: EngineArgs, load: Load) -> Started:
         warnings.append(
             f"max_model_len was lowered from the model's {length:,} to {longest:,} tokens, "
             "which is what the KV cache holds. vLLM will not start without that flag."
+        )
+    if trace.engine_version != MODELLED_VERSION:
+        warnings.append(
+            f"No run of vLLM {trace.engine_version} has been validated. It is simulated with the "
+            f"scheduler and memory rule of {MODELLED_VERSION}, which later releases change, "
+            "most of all in how sliding-window layers share a prefix."
         )
     settings = start.settings
     _check_settings(args, start)

@@ -1,13 +1,17 @@
-"""Whether predictions put attention backends in the order that recordings do."""
+"""Whether predictions put attention backends and engines in the order that recordings do."""
 
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import combinations
 from typing import Any
 
+from profiling.latency.engines import release
 from simulation.bands import METRICS
 
 Json = dict[str, Any]
+
+CLEAR_GAP = 0.1  # Engines that are measured closer than this may be predicted in either order.
 
 
 def rankings(recordings: Iterable[Json]) -> Iterator[Json]:
@@ -26,6 +30,38 @@ def rankings(recordings: Iterable[Json]) -> Iterator[Json]:
                 same = list(orders["measured"]) == list(orders["predicted"])
                 where = {"model": model, "gpu": gpu, "run": name, "metric": metric}
                 yield {**where, **orders, "same": same}
+
+
+def engine_picks(recordings: Iterable[Json]) -> Iterator[Json]:
+    """By the median, for each pair of runs that gave two engines the same model and requests.
+
+    Each is predicted with its own settings and host CPU.
+    """
+    shared = ("model", "gpu", "tensor_parallel_size", "front_end", "sampling")
+    alike: dict[tuple[Any, ...], list[tuple[Json, Json]]] = defaultdict(list)
+    for recording in recordings:
+        for run in recording["runs"]:
+            key = *map(recording["config"].get, shared), run["digest"]
+            alike[key].append((recording["config"], run))
+    for (model, gpu, *_), found in alike.items():
+        for pair in combinations(found, 2):
+            if pair[0][0]["engine"] != pair[1][0]["engine"]:
+                where = {"model": model, "gpu": gpu, "run": pair[0][1]["name"]}
+                yield from (where | pick for pick in _picks({_name(c): run for c, run in pair}))
+
+
+def _name(config: Json) -> str:
+    return f"{release(config['engine'], config['engine_version'])} {config['attention_backend']}"
+
+
+def _picks(runs: dict[str, Json]) -> Iterator[Json]:
+    for metric in METRICS:
+        if all(metric in run["measured"] for run in runs.values()):
+            orders = {side: _order(runs, side, metric) for side in ("measured", "predicted")}
+            faster, slower = orders["measured"].values()
+            same = list(orders["measured"]) == list(orders["predicted"])
+            gap = slower / faster - 1
+            yield {"metric": metric, **orders, "gap": gap, "clear": gap > CLEAR_GAP, "same": same}
 
 
 def _order(runs: dict[str, Json], side: str, metric: str) -> dict[str, float]:

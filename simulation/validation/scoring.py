@@ -52,6 +52,7 @@ def summarise(recordings: Sequence[Json], sized: Calibration) -> Json:
         },
         "coverage": calibration.coverage(list(calibration.misses(recordings)), sized),
         "rankings": list(ranking.rankings(recordings)),
+        "engine_picks": list(ranking.engine_picks(recordings)),
         "recordings": recordings,
     }
 
@@ -110,8 +111,9 @@ def _run(run: RecordedRun, prediction: Prediction) -> Json:
 
 
 def _digest(workload: Workload) -> str:
-    """The same for two runs with the same lengths and times, in whichever order."""
-    columns = workload.input_tokens, workload.output_tokens, workload.arrival_s
+    """The same for two runs with the same lengths and gaps, in whichever order."""
+    arrival_us = np.rint((workload.arrival_s - workload.arrival_s.min()) * 1e6)
+    columns = workload.input_tokens, workload.output_tokens, arrival_us * (not workload.concurrency)
     data = b"".join(np.sort(column).tobytes() for column in (*columns, workload.prefix_tokens))
     return hashlib.sha256(data + str(workload.concurrency).encode()).hexdigest()[:12]
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from simulation.bands import PERCENTILES
+from simulation.validation.ranking import CLEAR_GAP
 from simulation.validation.scoring import METRICS, Json
 
 
@@ -49,6 +50,17 @@ def summary(validation: Json) -> Iterator[str]:
     if rankings := validation["rankings"]:
         right = sum(each["same"] for each in rankings)
         yield f"Backends are ranked as measured in {right} of {len(rankings)} cases."
+        yield from _wrong_orders(rankings)
+    if picks := validation.get("engine_picks"):
+        clear = [each for each in picks if each["clear"]]
+        yield (
+            f"The engine is picked as measured in {sum(each['same'] for each in clear)} of the "
+            f"{len(clear)} cases, out of {len(picks)}, that differ by more than {CLEAR_GAP:.0%}."
+        )
+        yield from _wrong_orders(clear)
+
+
+def _wrong_orders(rankings: Sequence[Json]) -> Iterator[str]:
     for each in rankings:
         if not each["same"]:
             sides = (f"{side} {' < '.join(each[side])}" for side in ("measured", "predicted"))

@@ -3,8 +3,10 @@
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import render
 
+from profiling.latency.engines import SGLANG, release
 from simulation.validation import charts
 from simulation.validation.published import stored_accuracy
+from simulation.validation.ranking import CLEAR_GAP
 from simulation.validation.scoring import METRICS
 
 
@@ -16,13 +18,26 @@ def overview(request: HttpRequest) -> HttpResponse:
         for each in recordings
     }
     groups = [
-        {"name": name, "score": score, "recordings": [r for r in recordings if r["group"] == name]}
+        {
+            "name": release(name),
+            "score": score,
+            "recordings": [each for each in recordings if each["group"] == name],
+        }
         for name, score in accuracy["groups"].items()
     ]
+    picks = [{**p, "metric": METRICS[p["metric"]]} for p in accuracy.get("engine_picks", [])]
+    clear = [each for each in picks if each["clear"]]
+    configs = (each["config"] for each in recordings)
     context = {
         **accuracy,
         "groups": groups,
         "headline": groups[0],
+        "sglang": next((group for group in groups if group["name"] == SGLANG.title), None),
+        "engines": dict.fromkeys(release(c["engine"], c["engine_version"]) for c in configs),
+        "picks": picks,
+        "clear_picks": clear,
+        "picked_right": sum(each["same"] for each in clear),
+        "clear_gap": CLEAR_GAP,
         "figures": charts.agreement(series),
         "rankings": [{**each, "metric": METRICS[each["metric"]]} for each in accuracy["rankings"]],
         "ranked_right": sum(each["same"] for each in accuracy["rankings"]),

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from tests.latency.made_up import results, trace
+from tests.latency.made_up import SGLANG, results, trace
 
 command, path, *options = sys.argv[1:]
 given, fault = json.loads(Path(path).read_text()), os.environ.get("FAKE_PROBE")
@@ -16,8 +16,11 @@ if command == "trace":
         os._exit(137)
     if given["model_type"] != "tiny" or size == 8:
         sys.exit("Some warning\nThe engine cannot build this")
+    if fault == "broken":
+        sys.exit("ModuleNotFoundError: No module named 'sgl_kernel'")
+    engine = SGLANG if "--engine=sglang" in options else {}
     hidden = given.get("hidden_size", 1024)
-    print(json.dumps(trace(hidden=hidden, size=size, enforce_eager=eager)))
+    print(json.dumps(trace(hidden=hidden, size=size, enforce_eager=eager, **engine)))
 else:
     lines = results(given, run=f"run-{os.getpid()}")
     if fault == "failure":

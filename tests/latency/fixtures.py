@@ -8,9 +8,10 @@ from profiling.latency.configuration import Configuration
 from profiling.latency.models import ServedModel
 from profiling.latency.planner import make_plan
 from profiling.latency.results import Importer
-from tests.latency.made_up import results, trace
+from tests.latency.made_up import SGLANG, results, trace
 
 TINY = Configuration("acme/tiny", "H100-SXM")
+ON_SGLANG = Configuration.of(TINY.model, TINY.gpu, "sglang")
 
 
 def add_model(name=TINY.model, **shape):
@@ -42,3 +43,10 @@ def seed():
     shipped.load_gpus()
     add_model()
     measure(TINY)
+
+
+def seed_sglang(name=TINY.model, slowdown=1.0, **shape):
+    """Measured on H100-SXM with fa3. Its trace is vLLM's, so that any mix-up could happen."""
+    add_model(name, **shape, **SGLANG)
+    configuration = Configuration.of(name, TINY.gpu, "sglang")
+    measure(configuration, run=f"sglang-{name}", slowdown=slowdown)

@@ -3,6 +3,7 @@
 from profiling.latency.gpu_catalog import GPUS
 
 CPU = "Made-up CPU"
+SGLANG = {"engine": "sglang", "engine_version": "0.5.17"}
 FRONT_END = ("schedule", "update", "submit", "admit", "deliver", "emit", "http_in", "http_out")
 
 
@@ -118,14 +119,17 @@ def swept(axis, limits):
     return full + [{"mode": "none", "batch": batch} for batch in batches]
 
 
-def results(plan, run="run-1", cpu=CPU, slowdown=1.0, date="2026-01-01T00:00:00Z"):
+def results(plan, run="run-1", cpu=CPU, slowdown=1.0, date="2026-01-01T00:00:00Z", torch=None):
     """The lines that the probe would write for a plan's JSON."""
     provenance = {"device_name": plan["device_names"][0], "host_cpu": cpu, "date": date}
+    provenance["libraries"] = libraries = {"torch": torch, "cuda": "13.0"} if torch else {}
     header = {key: plan[key] for key in ("gpu", "engine", "engine_version")}
     lines = [
         {"format": "dooly-results", "version": 1, "run": run, "provenance": provenance, **header}
     ]
     for task in plan["tasks"]:
+        if task.get("unless_libraries") == libraries:
+            continue
         signature = task["signature"]
         points = [
             {"at": at, "median_ms": ms, "mean_ms": ms, "spread_ms": 0, "samples": 5}

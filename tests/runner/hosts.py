@@ -24,8 +24,11 @@ def send(**report):
 
 
 class FakeHost:
-    def __init__(self, name, device="NVIDIA H200", count=1, version="0.26.0", backends=None):
-        self.name, self.device, self.count, self.version = name, device, count, version
+    def __init__(
+        self, name, device="NVIDIA H200", count=1, version="0.26.0", backends=None, **engines
+    ):
+        self.name, self.device, self.count = name, device, count
+        self.engines = ({"vllm": version} if version else {}) | engines
         self.backends = backends or list(ATTENTION_BACKENDS)
         self.restart()
 
@@ -38,7 +41,7 @@ class FakeHost:
         gpus = [{"uuid": f"GPU-{n}", "name": self.device} for n in range(self.count)]
         gpus[0]["assignment"] = holding and holding.assignment
         about = {"host": digest(self.name)[:32], "session": self.session, "name": self.name}
-        has = {"engines": {"vllm": self.version}, "backends": self.backends, "gpus": gpus}
+        has = {"engines": self.engines, "backends": self.backends, "gpus": gpus}
         return send(kind="heartbeat", cpu="A CPU", **about, **has, **more)
 
 

@@ -11,10 +11,12 @@ from simulation.config import Config
 from simulation.core.simulator import ROUTERS
 from simulation.core.workload import Workload
 from simulation.deployment import resolve
+from simulation.engine_args import ARGS
 from simulation.predict import predict
 from simulation.selecting.floors import Floors
 from simulation.selecting.spec import FIGURES
 from simulation.workloads.spec import WorkloadSpec
+from tests.latency import fixtures
 from tests.selection.bodies import WIDE, by_replicas, select, space, traffic, ttft
 
 pytestmark = pytest.mark.usefixtures("tiny")
@@ -42,6 +44,25 @@ def random_space(rng):
     }
 
 
+def on_both_engines(axes, rng):
+    own = {
+        "chunked_prefill_size": rng.sample([256, 1024, -1], 2),
+        "page_size": [rng.choice([1, 16])],
+    }
+    own["context_length"] = rng.choice([[None], [1500, 4096]])
+    shared = {"engine": ["vllm", "sglang"], "attention_backend": ["FLASH_ATTN", "fa3"]}
+    return axes | shared | {"engine_args": axes["engine_args"] | own}
+
+
+def each_config(axes):
+    for engine, backend in zip(
+        axes.get("engine", ["vllm"]), axes["attention_backend"], strict=True
+    ):
+        args = {k: v for k, v in axes["engine_args"].items() if k in ARGS[engine].model_fields}
+        own = {"engine": [engine], "attention_backend": [backend]}
+        yield from combinations(axes | own | {"engine_args": combinations(args)})
+
+
 def random_traffic(rng):
     pace = {"concurrency": rng.randint(1, 40)} if rng.random() < 0.2 else {}
     return {
@@ -59,7 +80,7 @@ def random_traffic(rng):
 def simulate_each(axes, workload):
     """The metrics and cost of every combination that starts."""
     requests, runs = WorkloadSpec.model_validate(workload).build(), []
-    for values in combinations(axes | {"engine_args": combinations(axes["engine_args"])}):
+    for values in each_config(axes):
         config = Config.model_validate(values)
         try:
             metrics = predict(config, requests).metrics
@@ -76,10 +97,13 @@ def value(run, name):
     return run["metrics"][metric][statistic] or 0
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(40))
 def test_the_search_finds_what_brute_force_finds(large, seed):
     rng = random.Random(seed)
     axes, workload = random_space(rng), random_traffic(rng)
+    if seed >= 30:
+        fixtures.seed_sglang(WIDE, slowdown=1.2, hidden=8192, layers=16)
+        axes = on_both_engines(axes | {"tensor_parallel_size": [1]}, rng)
     runs = simulate_each(axes, workload)
     limits = {
         name: max(value(rng.choice(runs), name), 1) * rng.choice([0.3, 0.9, 1, 1.1, 2])
@@ -104,7 +128,7 @@ def test_the_search_finds_what_brute_force_finds(large, seed):
     def points(some):
         return {(value(run, "cost"), value(run, answer["pareto_metric"])) for run in some}
 
-    passing = [run for run in runs if miss(run) <= (0, 1)]
+    passing = [run for run in runs if miss(run) <= (0, 1) and not run["metrics"]["overloaded"]]
     assert sum(each["meets_slo"] for each in answer["candidates"]) == len(passing)
     if passing:
         assert value(answer["best"], objective) == min(value(run, objective) for run in passing)
@@ -120,8 +144,11 @@ def test_the_search_finds_what_brute_force_finds(large, seed):
     assert (answer["cheapest_safe"] or {}).get("cost_per_hour") == safe
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(30))
 def test_no_simulation_beats_its_floor(seed):
+    engine = "vllm" if seed < 20 else "sglang"
+    if engine == "sglang":
+        fixtures.seed_sglang(WIDE, hidden=8192, layers=16)
     rng = random.Random(seed)
     workload = WorkloadSpec.model_validate(random_traffic(rng)).build()
     if seed % 2:  # Chains of hashes, most of which agree.
@@ -133,7 +160,8 @@ def test_no_simulation_beats_its_floor(seed):
             hash_counts=np.full(len(workload), 2),
             hash_block_tokens=192,
         )
-    config = Config(model=WIDE, gpu=rng.choice(["H100-SXM", "L40S"]), replicas=rng.randint(1, 4))
+    gpu, replicas = rng.choice(["H100-SXM", "L40S"]), rng.randint(1, 4)
+    config = Config(model=WIDE, gpu=gpu, engine=engine, replicas=replicas)
     run, floors = {"metrics": predict(config, workload).metrics}, Floors(workload)
     for name in FIGURES:
         assert floors.floor_ms(resolve(config), name) <= value(run, name), name

@@ -10,12 +10,13 @@ from django.core.management import CommandError
 from dooly_web.command import DatabaseCommand
 from profiling.latency.configuration import Configuration, combinations
 from profiling.latency.coverage import availability, with_default_backend
+from profiling.latency.engines import VLLM
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.exchange import llmservingsim, packing, vidur
 from profiling.latency.exchange.roles import Roles
 from profiling.latency.sourcing import ESTIMATED
 from profiling.latency.tracing import ensure_trace
-from profiling.runner.management.commands.profile import SETTINGS
+from profiling.runner.management.commands.profile import SETTINGS, add_engine_flags
 
 TABLES = {"vidur": vidur.files, "llmservingsim": llmservingsim.files}
 
@@ -29,9 +30,12 @@ class Command(DatabaseCommand):
         add("--format", choices=["bundle", *TABLES], default="bundle", help="default: bundle")
 
         about = "Tables need one. A bundle holds every measured one, and these too."
-        add = parser.add_argument_group("configurations", about).add_argument
+        group = parser.add_argument_group("configurations", about)
+        add = group.add_argument
         add("--model", nargs="+", action="extend")
         add("--gpu", nargs="+", action="extend")
+        add_engine_flags(group)
+        add("--host-cpu", metavar="CPU", help="a profiled one; default: as in a prediction")
         for name, rules in SETTINGS.items():
             add("--" + name.replace("_", "-"), nargs="+", action="extend", **rules)
         add("--enforce-eager", action="store_true")
@@ -39,6 +43,14 @@ class Command(DatabaseCommand):
     def handle(self, *, path: Path, format: str, **options: Any) -> None:
         chosen = {name: options[name] for name in ("model", "gpu", *SETTINGS) if options[name]}
         chosen |= {"enforce_eager": [True]} if options["enforce_eager"] else {}
+        single = ("engine", "engine_version", "host_cpu")
+        chosen |= {name: [options[name]] for name in single if options[name]}
+        if format in TABLES and options["engine"] not in (None, VLLM.name):
+            raise CommandError(
+                f"--format {format} is for a simulator of vLLM's steps, which SGLang's times "
+                "would mislead. Export a bundle, and read it with StepModel.",
+                returncode=2,
+            )
         if (chosen or format in TABLES) and not {"model", "gpu"} <= chosen.keys():
             raise CommandError("Name both a --model and a --gpu.", returncode=2)
         several = [name for name in chosen if chosen[name][1:] and name != "tensor_parallel_size"]
@@ -63,7 +75,7 @@ class Command(DatabaseCommand):
         )
 
     def prepared(self, settings: dict[str, Any]) -> Configuration:
-        configuration = Configuration(**settings)
+        configuration = Configuration.of(**settings)
         ensure_trace(configuration)
         if "attention_backend" not in settings:
             configuration = with_default_backend(configuration)

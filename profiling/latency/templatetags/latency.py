@@ -1,4 +1,9 @@
+from collections.abc import Iterable
+
 from django import template
+
+from profiling.latency import engines
+from profiling.latency.models import Run, Trace
 
 register = template.Library()
 
@@ -13,3 +18,18 @@ def scaled(value: float, prefix: str) -> float:
 @register.filter
 def percentage(share: float, decimals: int) -> str:
     return f"{share:.{decimals}%}"
+
+
+@register.filter
+def engine_title(name: str, version: str = "") -> str:
+    return engines.release(name, version)
+
+
+@register.filter
+def release(row: Run | Trace) -> str:
+    return engines.release(row.engine, row.engine_version)
+
+
+@register.filter
+def releases(traces: Iterable[Trace]) -> str:
+    return ", ".join(dict.fromkeys(map(release, traces)))

@@ -1,6 +1,7 @@
 // The list of configurations, each with whether it is measured, estimated or impossible.
 
 import { api } from "../dooly.js";
+import { engineOf, otherEngine, switchEngine, unusualSettings } from "./engines.js";
 import { changed, element, onEdit, page, read, show, spec, write } from "./fields.js";
 
 const GROUPS = {
@@ -12,6 +13,7 @@ const GROUPS = {
 };
 const list = document.getElementById("configs");
 const add = document.getElementById("add");
+const onOtherEngine = document.getElementById("other-engine");
 const opened = new WeakSet();
 const checks = new Map();
 
@@ -43,16 +45,23 @@ async function describe(card, config) {
   ];
   card.querySelector(".what strong").textContent = config.model.split("/").pop();
   card.querySelector(".what small").textContent = [config.gpu, config.attention_backend, ...sizes].filter(Boolean).join(" · ");
+  const engine = engineOf(config);
+  const nameEngine = (version) => {
+    const words = [[engine.title, version].filter(Boolean).join(" "), ...unusualSettings(config)];
+    card.querySelector(".what .engine").textContent = words.join(" · ");
+  };
+  nameEngine(config.engine_version);
 
   const asked = JSON.stringify(config);
   const answer = await check(config, false);
   if (JSON.stringify(config) !== asked) return;
+  if (answer?.config) nameEngine(answer.config.engine_version);
   const status = answer?.status ?? "";
   Object.assign(card.querySelector(".badge"), { className: `badge ${status}`, textContent: status, hidden: !status });
   card.querySelector(".reason").textContent = card.querySelector("summary").title = answer?.reason ?? "";
   for (const input of card.querySelectorAll("input[data-key]")) {
     const { key } = input.dataset;
-    input.placeholder = read(answer?.config, key) ?? read(page.configDefaults, key) ?? "auto";
+    input.placeholder = read(answer?.config, key) ?? read(engine.defaults, key) ?? "auto";
   }
   if (!card.open || !answer) return;
   const wider = await check(config, true);
@@ -64,6 +73,8 @@ async function describe(card, config) {
 
 function makeCard(config, index) {
   const card = document.getElementById("config-form").content.firstElementChild.cloneNode(true);
+  const engine = engineOf(config);
+  card.querySelectorAll(`[data-engine]:not([data-engine="${engine.name}"])`).forEach((part) => part.remove());
   card.style.setProperty("--tone", `var(--c${index})`);
   card.querySelector(".chip").textContent = "ABCDEFGH"[index];
   card.open = opened.has(config);
@@ -73,8 +84,8 @@ function makeCard(config, index) {
   });
   for (const control of card.querySelectorAll("[data-key]")) {
     const { key } = control.dataset;
-    show(control, read(config, key) ?? read(page.configDefaults, key), `configs.${index}.${key}`);
-    onEdit(control, (value) => write(config, key, value));
+    show(control, read(config, key) ?? read(engine.defaults, key), `configs.${index}.${key}`);
+    onEdit(control, (value) => (key === "engine" ? changeEngine(config, index, value) : write(config, key, value)));
   }
   const baseline = card.querySelector("[name=baseline]");
   baseline.checked = index === spec.baseline;
@@ -94,8 +105,17 @@ function makeCard(config, index) {
   return card;
 }
 
-function append(original) {
+function changeEngine(config, index, name) {
+  const wasOpen = list.children[index].querySelector("details").open;
+  switchEngine(config, name);
+  showConfigs();
+  list.children[index].querySelector("details").open = wasOpen;
+  list.children[index].querySelector("[data-key=engine]").focus();
+}
+
+function append(original, engine) {
   const config = structuredClone(original);
+  if (engine) switchEngine(config, engine.name);
   spec.configs.forEach((other) => opened.delete(other));
   spec.configs.push(config);
   opened.add(config);
@@ -106,15 +126,21 @@ function append(original) {
 
 export function describeConfigs() {
   spec.configs.forEach((config, index) => describe(list.children[index], config));
+  const { title } = otherEngine(spec.configs[spec.baseline]);
+  Object.assign(onOtherEngine, { textContent: `+ ${title}`, title: `Add the baseline again, on ${title}` });
 }
 
 export function showConfigs() {
   list.replaceChildren(...spec.configs.map(makeCard));
-  add.disabled = spec.configs.length >= page.mostConfigs;
+  add.disabled = onOtherEngine.disabled = spec.configs.length >= page.mostConfigs;
   describeConfigs();
 }
 
 add.addEventListener("click", () => {
-  const { model, gpu } = spec.configs.at(-1);
-  append({ model, gpu });
+  const { model, gpu, engine } = spec.configs.at(-1);
+  append({ model, gpu, engine });
+});
+onOtherEngine.addEventListener("click", () => {
+  const baseline = spec.configs[spec.baseline];
+  append(baseline, otherEngine(baseline));
 });

@@ -147,7 +147,7 @@ addEventListener("popstate", () => {
 
 // Other pages link here with an upload, or with one configuration.
 const query = new URLSearchParams(location.search);
-const linked = ["model", "gpu", "attention_backend", "tensor_parallel_size"].filter((key) => query.get(key));
+const linked = ["model", "gpu", "engine", "attention_backend", "tensor_parallel_size"].filter((key) => query.get(key));
 if (linked.length) {
   const { model, gpu } = spec.configs[0];
   const given = linked.map((key) => [key, key === "tensor_parallel_size" ? Number(query.get(key)) : query.get(key)]);

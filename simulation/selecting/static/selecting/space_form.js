@@ -38,16 +38,48 @@ function showModels() {
 
 const showGpuPrices = () => showPrices(spec.space.gpu ?? page.defaultGpus);
 
-for (const group of document.querySelectorAll("[data-axis]")) {
+const groups = [...document.querySelectorAll("[data-axis]")];
+const isOffered = (control) => !control.closest("[data-engine][hidden]");
+const boxesOf = (part) => [...part.querySelectorAll("input")].filter(isOffered);
+
+/** Each engine has a row of backends, and searches them all if the space names none of them. */
+function tick(group) {
   const { axis } = group.dataset;
-  const boxes = [...group.querySelectorAll("input")];
-  const usual = { gpu: page.defaultGpus, attention_backend: boxes.map(({ value }) => value) }[axis] ?? [boxes[0].value];
-  const tick = () => boxes.forEach((box) => (box.checked = (read(spec.space, axis) ?? usual).includes(box.value)));
-  tick();
+  for (const row of group.querySelectorAll(".choices")) {
+    const values = [...row.querySelectorAll("input")].map(({ value }) => value);
+    const given = read(spec.space, axis)?.map((value) => (value === "fp8_e4m3" ? "fp8" : value));
+    const usual = { gpu: page.defaultGpus, attention_backend: values }[axis] ?? [values[0]];
+    const chosen = given?.some((value) => values.includes(value)) ? given : usual;
+    row.querySelectorAll("input").forEach((box) => (box.checked = chosen.includes(box.value)));
+  }
+}
+
+function store(group) {
+  const values = boxesOf(group).filter((box) => box.checked).map(({ value }) => value);
+  write(spec.space, group.dataset.axis, values.length ? values : undefined);
+  tick(group);
+}
+
+function showEngines() {
+  const engines = spec.space.engine ?? ["vllm"];
+  document.querySelectorAll("#space [data-engine]").forEach((part) => (part.hidden = !engines.includes(part.dataset.engine)));
+}
+
+/** What is typed for an engine stays in its fields, but is sent only while that engine is chosen. */
+function followEngines() {
+  showEngines();
+  if (spec.space.attention_backend) store(groups.find(({ dataset }) => dataset.axis === "attention_backend"));
+  for (const input of document.querySelectorAll("[data-engine] [data-list]")) {
+    write(spec.space, input.dataset.list, isOffered(input) ? parseList(input.value) : undefined);
+  }
+}
+
+showEngines();
+for (const group of groups) {
+  tick(group);
   group.addEventListener("input", () => {
-    const values = boxes.filter((box) => box.checked).map(({ value }) => value);
-    write(spec.space, axis, values.length ? values : undefined);
-    tick();
+    store(group);
+    if (group.dataset.axis === "engine") followEngines();
     showGpuPrices();
     changed();
   });

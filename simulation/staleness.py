@@ -1,0 +1,40 @@
+"""Tells whether a change to the latency database has touched what some configs rest on."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from profiling.latency import formats, snapshot
+from profiling.latency.coverage import coverage_of
+from profiling.latency.errors import CannotAnswer
+from simulation.config import Config
+from simulation.deployment import resolve
+
+
+def fingerprint(configs: Iterable[Config]) -> str:
+    known = snapshot.current()
+    return formats.digest([known.remember(("print", c), partial(_of, c)) for c in configs])
+
+
+def _of(config: Config) -> str:
+    """Of all that a prediction takes from the database, or of its refusal."""
+    try:
+        deployment = resolve(config)
+        costs = deployment.step_costs()
+    except CannotAnswer as error:
+        return str(error)
+    parts = coverage_of(deployment.costing.configuration).parts()
+    facts = deployment.config, deployment.settings, deployment.gpu.price_per_hour
+    found = hashlib.sha256(repr((facts, [part.origin.basis for part in parts])).encode())
+    for table in _tables(astuple(costs)):
+        found.update(np.asarray(table, float).tobytes())
+    return found.hexdigest()
+
+
+def _tables(nested: tuple[Any, ...]) -> Iterator[Any]:
+    for each in nested:
+        yield from _tables(each) if isinstance(each, tuple) else [each]

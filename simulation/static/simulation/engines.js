@@ -1,0 +1,34 @@
+// What a configuration's engine decides: its defaults, and what carries over to another engine.
+
+import { page } from "./fields.js";
+
+const OWN_KEYS = ["attention_backend", "engine_version", "host_cpu", "engine_args"];
+const SHOWN_KEYS = ["front_end", "sampling", "router", "host_cpu"];
+const setAside = new WeakMap(); // For each configuration, what it had on each engine that it left.
+const engines = Object.values(page.engines);
+
+export const engineOf = (config) => page.engines[config.engine] ?? engines[0];
+export const otherEngine = (config) => engines.find((engine) => engine !== engineOf(config));
+
+/** The dtypes and the context's length go along. The rest comes back when the engine does. */
+export function switchEngine(config, name) {
+  const [from, to] = [engineOf(config), page.engines[name]];
+  const { dtype, kv_cache_dtype: cache, [from.length]: length } = config.engine_args ?? {};
+  const kept = { ...setAside.get(config), [from.name]: {} };
+  for (const key of OWN_KEYS.filter((key) => key in config)) {
+    kept[from.name][key] = config[key];
+    delete config[key];
+  }
+  setAside.set(config, kept);
+  const carried = { dtype, kv_cache_dtype: cache === from.fp8 ? to.fp8 : cache, [to.length]: length };
+  Object.assign(config, kept[name], { engine: name, engine_args: { ...kept[name]?.engine_args, ...carried } });
+}
+
+/** Such as ["max_num_seqs=64"]: what a closed card would otherwise hide. */
+export function unusualSettings(config) {
+  const { defaults } = engineOf(config);
+  const usual = { ...defaults, ...defaults.engine_args };
+  return [...SHOWN_KEYS.map((key) => [key, config[key]]), ...Object.entries(config.engine_args ?? {})]
+    .filter(([key, value]) => (value ?? usual[key]) !== usual[key])
+    .map(([key, value]) => `${key}=${value}`);
+}
