@@ -36,9 +36,12 @@ class Pool:
     @cached_property
     def points(self) -> list[Point]:
         kept = Measurement.objects.filter(sweep__in=self.sweeps, excluded=False)
-        points: list[Point] = list(kept.values("at", "median_ms", "mean_ms", "samples"))
+        points: list[Any] = list(kept.values("at", "median_ms", "mean_ms", "samples", "sweep"))
         if not points:
             raise CannotAnswer("The latency database changed during this request. Ask again.")
+        groups = [(point.pop("sweep"), point["at"].get("mode")) for point in points]
+        if self.subject.signature.axis == "host":
+            _weigh_sweeps_alike(points, groups)
         return points
 
     @property
@@ -57,6 +60,16 @@ class Pool:
             for index, sweep in enumerate(self.sweeps)
             if not index or not covers(reach(self.sweeps[:index]), sweep.limits)
         )
+
+
+def _weigh_sweeps_alike(points: list[Any], groups: list[tuple[int, str | None]]) -> None:
+    """Machines differ more than their steps do, and a faster one gives more samples."""
+    totals: Counter[tuple[int, str | None]] = Counter()
+    for point, group in zip(points, groups, strict=True):
+        totals[group] += point["samples"]
+    for point, (sweep, mode) in zip(points, groups, strict=True):
+        most = max(total for (_, other), total in totals.items() if other == mode)
+        point["samples"] = round(point["samples"] * most / totals[sweep, mode])
 
 
 def reach(sweeps: Iterable[Sweep]) -> dict[str, int]:
