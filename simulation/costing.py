@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from profiling.latency import snapshot
+from profiling.latency import roofline, snapshot, sustained_load
 from profiling.latency.attention_model import PARAMS_SIZE
 from profiling.latency.configuration import Configuration
 from profiling.latency.coverage import (
@@ -21,7 +21,7 @@ from profiling.latency.coverage import (
 from profiling.latency.engines import release
 from profiling.latency.fits import AttentionFit, Curve, HostFit
 from profiling.latency.sourcing import ERROR_EXTRAPOLATED, ESTIMATED, SOURCES
-from simulation.core.costs import HOST_SHAPE, PHASES, StepCosts
+from simulation.core.costs import HOST_SHAPE, PHASES, StepCosts, SustainedLoad
 from simulation.core.result import Usage
 
 __all__ = [
@@ -82,8 +82,10 @@ def _guesses_an_fp8_cache(part: Part) -> bool:
 class Costing:
     """The costs of one configuration at one revision of the latency database."""
 
-    def __init__(self, coverage: Coverage, revision: str) -> None:
-        self._coverage, self.revision = coverage, revision
+    def __init__(
+        self, coverage: Coverage, revision: str, slowdown: sustained_load.Slowdown | None = None
+    ) -> None:
+        self._coverage, self.revision, self.slowdown = coverage, revision, slowdown
         self.configuration = coverage.configuration
         self.gpu, self.trace = coverage.gpu, coverage.trace
         origins = [part.origin for part in coverage.parts()]
@@ -192,9 +194,29 @@ class Costing:
 def costing_for(configuration: Configuration) -> Costing:
     """Raises CannotAnswer, with the reason, unless every signature has a cost."""
     known = snapshot.current()
-    return known.remember(
-        ("costing", configuration),
-        lambda: Costing(coverage_of(configuration, known), known.revision),
+
+    def make() -> Costing:
+        coverage = coverage_of(configuration, known)
+        return Costing(coverage, known.revision, sustained_load.slowdown_on(known, coverage.gpu))
+
+    return known.remember(("costing", configuration), make)
+
+
+def _sustained_load(costing: Costing, max_tokens: int) -> SustainedLoad | None:
+    if not (slowdown := costing.slowdown):
+        return None
+    sizes, arithmetic_ms, products = np.arange(max_tokens + 1.0), 0.0, []
+    for operation, origin in costing._coverage.parts():
+        curve = origin.model
+        if isinstance(curve, Curve) and operation.stage == "body" and operation.work.flops_per_unit:
+            at_peak = roofline.times_at_sizes(operation, np.ones(1), costing.gpu)
+            arithmetic_ms += operation.calls * float(at_peak.compute_ms[0])
+            products.append((operation.calls, curve.ms(sizes)))
+    return SustainedLoad(
+        arithmetic_ms_per_token=arithmetic_ms,
+        stages_ms=tuple(slowdown.stages_ms),
+        ratios=slowdown.at_sizes(sizes, products),
+        recovery_ms=slowdown.recovery_ms,
     )
 
 
@@ -219,6 +241,7 @@ def _step_costs(costing: Costing, max_tokens: int, max_requests: int, http: bool
         attention_params=np.reshape(params, (len(calls), PARAMS_SIZE)),
         attention_calls=np.array(calls),
         host_ms=host_ms,
+        sustained_load=_sustained_load(costing, max_tokens),
         waits_for_gpu=costing._waits_for_gpu,
         prefill_waits_for_gpu=costing._prefill_waits,
     )

@@ -191,6 +191,23 @@ class Point(Record):
     samples: Count
 
 
+class SlowdownFacts(Record):
+    """What `sustained_load` finds: a ratio for each size, in each stage of a load."""
+
+    tokens: list[Count] = Field(min_length=1)
+    stages_ms: list[Amount] = Field(min_length=2)
+    ratios: list[list[Annotated[float, Field(gt=0, lt=100)]]]
+    recovery_ms: Milliseconds
+
+    @model_validator(mode="after")
+    def _is_a_table(self) -> Self:
+        if self.stages_ms[0] or any(a != sorted(set(a)) for a in (self.tokens, self.stages_ms)):
+            raise ValueError("tokens must rise, and stages_ms must rise from 0")
+        if [len(row) for row in self.ratios] != [len(self.stages_ms)] * len(self.tokens):
+            raise ValueError("ratios needs a row for each size and a column for each stage")
+        return self
+
+
 class Measured(Record):
     signature: SignatureFields
     model: Name
@@ -206,6 +223,11 @@ class Measured(Record):
         peak = self.facts.get("peak_bytes_per_request") or 0
         if not isinstance(peak, int | float) or peak < 0:
             raise ValueError("facts.peak_bytes_per_request must be a number of bytes")
+        if "slowdown" in self.facts:
+            try:
+                SlowdownFacts.model_validate(self.facts["slowdown"])
+            except ValidationError as error:
+                raise ValueError(f"facts.slowdown: {_first_cause(error)}") from None
         shape = AXIS_POINTS[self.signature.axis]
         for index, point in enumerate(self.points):
             try:

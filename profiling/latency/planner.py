@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from profiling.latency import formats, lending, snapshot
+from profiling.latency import formats, lending, snapshot, sustained_load
 from profiling.latency.configuration import DEFAULT_LIMITS, Configuration
 from profiling.latency.engines import release
 from profiling.latency.errors import CannotAnswer
@@ -146,6 +146,15 @@ def make_plan(
                 account.new.append(task)
             else:
                 account.left_out.append(operation)
+
+    load = sustained_load.OPERATION
+    is_unknown = plan.gpu.compute_capability > 0 and not sustained_load.sweeps_on(known, plan.gpu)
+    if plan.tasks and is_unknown and wanted(load):
+        seconds = _typical_seconds(load.signature, recorded)
+        own = _own_limits(traces[0], limits)
+        task = Task(load, traces[0].model, configurations[0], own, None, seconds)
+        plan.tasks[load.signature.id] = task
+        plan.accounts[0].new.append(task)
     return plan
 
 

@@ -21,7 +21,7 @@ from profiling.probe import program, timing
 from profiling.probe.bench import Bench, Json, Sweep
 from profiling.probe.errors import ProbeError
 
-# The sweeps' method changes between the last two sizes.
+# The parts are timed at full clocks, but at the last size under load, as a sweep does there.
 SIZES = (256, 512, timing.HOT_ABOVE_TOKENS, 6144)
 # The stages of a load: full clocks, a first drop, a plateau, and the limit on a second's mean power.
 STAGES_MS = (0.0, 40.0, 200.0, 800.0)
@@ -45,7 +45,6 @@ def _random(rows: int, columns: int, weight: bool = False) -> torch.Tensor:
 
 
 def _as_swept(part: Part) -> list[float]:
-    """A part's time at each size, by the method of a sweep."""
     count = timing.copies_to_stay_cold(sum(weight.nbytes for weight in part.weights))
     copies = [[weight.clone() for weight in part.weights] for _ in range(count)]
 
