@@ -7,6 +7,7 @@ import lzma
 import os
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -103,6 +104,15 @@ def _check(spec: Json, out: Path) -> None:
 def record(spec: Json, out: Path, start: Callable[[str], Session]) -> None:
     """Start an engine on the model's folder beside other probes, then serve with the GPU alone."""
     _check(spec, out)
+    try:
+        _record(spec, out, start)
+    except Exception as error:
+        if not isinstance(error, ProbeError):
+            traceback.print_exception(error)
+        raise
+
+
+def _record(spec: Json, out: Path, start: Callable[[str], Session]) -> None:
     with ExitStack() as stack:
         own_lock = stack.enter_context(tempfile.NamedTemporaryFile()).name
         turns = Turns(os.environ.get("DOOLY_GPU_LOCK", own_lock))
@@ -110,6 +120,7 @@ def record(spec: Json, out: Path, start: Callable[[str], Session]) -> None:
         with ExitStack() as engine:
             session = engine.enter_context(closing(start(folder)))
             session.warm_up()
+            print("The engine has started and warmed up", file=sys.stderr)
             turns.end_warm_up()
             stack.enter_context(turns.alone())  # until the engine has gone, which also disturbs
             # The wait has let the GPU and the processes go cold.

@@ -27,7 +27,9 @@ def builders(config: Json) -> list[Callable[[], Any]]:
     from sglang.kernels.ops.layernorm.norm import _jit_qknorm_module
 
     text, dtype = config.get("text_config", config), torch.bfloat16
-    found: list[Callable[[], Any]] = [get_norm_module, partial(activation_module, dtype)]
+    found: list[Callable[[], Any]] = [partial(activation_module, dtype)]
+    if os.environ.get("FLASHINFER_USE_CUDA_NORM") == "1":
+        found.append(get_norm_module)
     found.append(partial(_jit_clamp_position_module, torch.int64))
     if (heads := text.get("num_attention_heads")) and "hidden_size" in text:
         head_dim = text.get("head_dim") or text["hidden_size"] // heads

@@ -62,6 +62,7 @@ class Session(session.Session):
     def __init__(self, folder: str, engine_args: Json) -> None:
         super().__init__()
         self.scratch, self.has_died = tempfile.TemporaryDirectory(), False
+        os.environ.setdefault("SGLANG_HOST_IP", "127.0.0.1")  # or it looks for its public address
         # SGLang would choose a port now and bind it much later, so that two engines could clash.
         meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self.scratch.name}/store"}
         with patch.dict(os.environ, meeting):
