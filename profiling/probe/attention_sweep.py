@@ -49,15 +49,16 @@ class AttentionSweep(Bench):
 
     def warm_up(self) -> list[str]:
         """Triton compiles for each kind of batch, so this runs several."""
-        names = []
-        for number, batch in enumerate(islice(self._draw({}, _WARM_UP_CACHE_BYTES), 30)):
+        names: dict[str, list[str]] = {}
+        for batch in islice(self._draw({}, _WARM_UP_CACHE_BYTES), 30):
             for mode, padded in self.modes(batch):
                 call = self.call(batch, mode, padded)
-                names += timing.kernel_names(call) if number in (0, 3) else []
+                if mode not in names:
+                    names[mode] = timing.kernel_names(call)
                 call(0)
         at = {"mode": "full", "batch": [[1, 1, 1]]}
         attention_model.fit([{"at": at, "median_ms": 1.0}], None, {})  # this compiles too
-        return names
+        return [name for launched in names.values() for name in launched]
 
     def _point(self, batch: batches.Batch, mode: str, padded: int) -> Json:
         hot = batches.reach(batch)["tokens"] > timing.HOT_ABOVE_TOKENS

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -91,6 +92,23 @@ class AttentionBench(AttentionSweep):
         self.backend.init_cuda_graph_state(self.decode_sizes[-1], self.decode_sizes[-1])
         # Larger pages waste more than a batch allows for.
         return int(size - (limits["requests"] * page if page > 128 else 0))
+
+    def _build_flashinfer(self) -> None:
+        """Its big modules, at once and not in turn. One that fails does so again if it is used."""
+        from flashinfer.cascade import get_cascade_module
+        from flashinfer.prefill import get_batch_prefill_module
+
+        dtype, size = self.model_config.dtype, self.layer.head_dim
+        with ThreadPoolExecutor() as builders:
+            builders.submit(get_cascade_module)
+            for family, keys in (("fa2", self.cache_dtype), ("fa3", dtype)):  # paged, and ragged
+                kind = dtype, keys, dtype, torch.int32, size, size, 0, False, False, False
+                builders.submit(get_batch_prefill_module, family, *kind)
+
+    def warm_up(self) -> list[str]:
+        if self.settings.attention_backend == "flashinfer" and self.device == "cuda":
+            self._build_flashinfer()
+        return super().warm_up()
 
     def modes(self, batch: batches.Batch) -> list[tuple[str, int]]:
         reach = batches.reach(batch)
