@@ -51,8 +51,9 @@ class Configuration:
     @classmethod
     def of(cls, model: str, gpu: str, engine: str = VLLM.name, **settings: Any) -> Self:
         known = engine_named(engine)
-        defaults = {"attention_backend": known.backends[0], "block_size": known.block_size}
-        return cls(model, gpu, engine, **defaults | settings)
+        settings.setdefault("attention_backend", known.backends[0])
+        settings.setdefault("block_size", known.block_size)
+        return cls(model, gpu, engine, **settings)
 
     def __str__(self) -> str:
         engine, unusual = ENGINES.get(self.engine, VLLM), self._unusual()

@@ -134,11 +134,11 @@ class ServedModel(models.Model):
         values |= {name: round(size) for name, size in values.pop("memory").items()}
         key = {name: values.pop(name) for name in Trace.KEY}
         trace, _ = self.traces.update_or_create(**key, defaults=values | {"shipped": shipped})
-        values = variants(record.engine)
+        choices = variants(record.engine)
         listed = [
             _with_settings(operation, settings)
             for operation in record.operations
-            for settings in combinations({name: values[name] for name in operation.varies_with})
+            for settings in combinations({name: choices[name] for name in operation.varies_with})
         ]
         trace.signatures.set(Signature.store(listed))
         self.status, self.error = self.Status.TRACED, ""

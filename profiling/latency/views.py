@@ -152,7 +152,7 @@ def _choices(known: Snapshot, gpu: Gpu, request: HttpRequest) -> dict[str, Any]:
 
 def _trace_that_runs(row: Signature, request: HttpRequest) -> Trace | None:
     """The chosen engine's, if that runs it."""
-    traces = row.traces.select_related("model").order_by("id")
+    traces = row.traces.select_related("model").order_by("-enforce_eager", "id")
     return traces.filter(engine=_chosen_engine(request)[0].name).last() or traces.last()
 
 

@@ -9,6 +9,7 @@ from django.core.management import CommandError
 from simulation.config import Config
 from simulation.core.workload import Workload
 from simulation.predict import predict
+from simulation.validation.published import stored_accuracy
 from tests.latency import fixtures
 from tests.latency.made_up import SGLANG
 from tests.validation.made_up import CONFIG, recording, run_of, workload, write
@@ -43,7 +44,9 @@ def test_the_standard_set_leaves_sglang_the_tokens_that_it_keeps_free(dooly):
 
 @pytest.mark.parametrize("pace", [{"rate": 5}, {"concurrency": 4}])
 @pytest.mark.parametrize(("really", "right"), [(1.0, 2), (0.25, 0)])
-def test_the_pick_of_engine_is_held_to_the_recordings(dooly, pace, really, right):
+def test_the_pick_of_engine_is_held_to_the_recordings(
+    dooly, client, monkeypatch, pace, really, right
+):
     def change(costs):
         tables = ("body_ms", "head_ms", "host_ms", "attention_calls")
         return {name: getattr(costs, name) * really for name in tables}
@@ -57,3 +60,8 @@ def test_the_pick_of_engine_is_held_to_the_recordings(dooly, pace, really, right
     said = dooly("validate", vllm, sglang)
     assert f"picked as measured in {right} of the 2 cases" in said
     assert ("measured SGLang 0.5.17 fa3 < vLLM 0.26.0 FLASH_ATTN" in said) == (not right)
+
+    scored = json.loads(dooly("validate", vllm, sglang, "--json"))
+    stored = stored_accuracy() | {"engine_picks": scored["engine_picks"]}
+    monkeypatch.setattr("simulation.validation.views.stored_accuracy", lambda: stored)
+    assert f"{right} of 2</strong>engines picked" in client.get("/accuracy/").text
