@@ -54,11 +54,6 @@ class Admission(Struct):
         self.chunk_left, self.prefill_left = self.chunk_size, self.max_prefill_tokens
         self.promised = self.num_lives = 0
 
-    def add_next_chunk(self, batch: Batch, index: int) -> None:
-        """A prompt that has begun always goes on, by a smaller chunk if the pool looks short."""
-        spare = int(self._spare())
-        self._add(batch, index, min(self.chunk_left, spare) if spare > 0 else self.chunk_left)
-
     def try_to_add(self, batch: Batch, index: int) -> int:
         """Returns whether there may be room for another request, and if not, what is full."""
         cache, request = self.cache, self.requests[index]
@@ -74,10 +69,26 @@ class Admission(Struct):
             return STEP_FULL
         cache.lock(node)
         request.node, request.computed = node, hit
-        self._add(batch, index, self.chunk_left)
+        self.add(batch, index)
         if self._spare() <= 0:
             return POOL_FULL
         return GO_ON if min(self.prefill_left, self.chunk_left) > 0 else STEP_FULL
+
+    def add(self, batch: Batch, index: int) -> None:
+        """Give a request its next chunk. Its admission has set the pool aside for them all."""
+        request, row = self.requests[index], batch.size
+        left = request.prompt + request.sampled - request.computed
+        tokens = min(left, self.chunk_left)
+        batch.request[row], batch.computed[row] = index, request.computed
+        batch.scheduled[row], batch.samples[row] = tokens, tokens == left
+        batch.size += 1
+        batch.tokens += tokens
+        paged = self.cache.paged(tokens)
+        self.chunk_left -= paged
+        self.prefill_left -= paged
+        self.promised += paged + self.cache.page_size
+        output = min(request.wanted, MOST_EXPECTED) if tokens == left else 0
+        self.expected += paged + output + self.cache.page_size
 
     def _spare(self) -> float:
         return self.cache.room() - self.expected
@@ -93,21 +104,6 @@ class Admission(Struct):
         fits = needed < self._spare()
         cache.unlock(node)
         return GO_ON if fits else POOL_FULL
-
-    def _add(self, batch: Batch, index: int, most_tokens: int) -> None:
-        request, row = self.requests[index], batch.size
-        left = request.prompt + request.sampled - request.computed
-        tokens = min(left, most_tokens)
-        batch.request[row], batch.computed[row] = index, request.computed
-        batch.scheduled[row], batch.samples[row] = tokens, tokens == left
-        batch.size += 1
-        batch.tokens += tokens
-        paged = self.cache.paged(tokens)
-        self.chunk_left -= paged
-        self.prefill_left -= paged
-        self.promised += paged + self.cache.page_size
-        output = min(request.wanted, MOST_EXPECTED) if tokens == left else 0
-        self.expected += paged + output + self.cache.page_size
 
     def _outlasts_growth(self, batch: Batch, index: int) -> bool:
         """Whether the pool holds out as every request grows to its end, and then leaves.

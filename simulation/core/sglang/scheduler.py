@@ -116,7 +116,7 @@ class SglangScheduler(Struct):
         places = self.max_running - max(self.num_running, self.num_holders)
         admission.begin(self.num_running, self.ratio)
         if self.chunked != NO_REQUEST:
-            admission.add_next_chunk(batch, self.chunked)
+            admission.add(batch, self.chunked)
         verdict = GO_ON
         while waiting.size and verdict == GO_ON:
             rows = batch.size
