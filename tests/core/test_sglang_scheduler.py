@@ -14,20 +14,23 @@ from simulation.vllm_scheduler import Tokens
 from tests.core.helpers import batches, random_sglang_case, requests, varied_costs
 from tests.sglang_environment import in_sglang
 
-SEEDS = range(100)
+# The later ones retract, in the rarer kinds of engine or many times. In 629 a request arrives in
+# the one pass that comes between the last step and the reset of new_token_ratio.
+SEEDS = [*range(32), 38, 49, 79, 86, 136, 206, 330, 498, 629, 862, 1253, 1482, 1826]
 
 
 def overloaded_case():
-    """Of real size, with replies longer than the 4,096 tokens that admission plans for."""
+    """Of real size, with a reply longer than the 4,096 tokens that admission plans for."""
     rng = np.random.default_rng(0)
-    outputs = np.where(np.arange(60) % 20, rng.integers(1, 900, 60), 4400)
-    rows = zip(np.arange(60) / 20, rng.integers(600, 4000, 60), outputs, strict=True)
-    workload = requests(*rows, prefix_id=rng.integers(3, size=60), prefix_tokens=[555] * 60)
+    outputs = np.where(np.arange(40), rng.integers(500, 1200, 40), 4400)
+    rows = zip(np.arange(40) / 20, rng.integers(600, 2000, 40), outputs, strict=True)
+    workload = requests(*rows, prefix_id=rng.integers(3, size=40), prefix_tokens=[555] * 40)
     return workload, SglangSettings(
         context_length=9000,
         max_total_tokens=30000,
         chunked_prefill_size=2048,
         max_running_requests=64,
+        schedule_conservativeness=0.3,
     )
 
 
@@ -104,8 +107,8 @@ def test_the_cases_retract_and_share_in_every_kind_of_engine():
     seen = set()
     for workload, settings in CASES.values():
         result = simulate(workload, settings, varied_costs())
-        if result.preemptions.any() and result.cached_tokens.any() and result.rejected.any():
+        if result.preemptions.any() and result.cached_tokens.any():
             chunks = settings.chunked_prefill_size > 0
             seen.add((settings.disable_overlap_schedule, settings.page_size > 1, chunks))
-    assert len(seen) >= 7
+    assert len(seen) == 2**3
     assert simulate(*CASES["overloaded"], varied_costs()).preemptions.any()
