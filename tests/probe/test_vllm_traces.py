@@ -1,9 +1,12 @@
 import json
 
 import pytest
+import torch
 
 from profiling.latency import formats
+from profiling.probe import program
 from profiling.probe.errors import ProbeError
+from profiling.probe.labels import both
 from tests.probe.configs import MIXTRAL, TINY
 
 
@@ -36,6 +39,20 @@ def test_depth_context_and_epsilon_change_no_signature(trace):
     assert first == second
 
 
+def test_the_work_between_two_products_is_one_unit_that_runs_alone(trace):
+    """Llama is vLLM's own code in 0.26, and Transformers', with a batch of one, in 0.35."""
+    fused = [entry for entry in trace(TINY)["operations"] if entry["recipe"].get("compiled")]
+    # The embedding and first norm, rotary, the inner norms, the activation, and the last norm.
+    assert [entry["calls"] for entry in fused] == [1, 2, 3, 2, 1]
+    written = []
+    for entry in fused:
+        unit, cpu = entry["recipe"]["program"], torch.device("cpu")
+        outputs = program.load(unit, cpu)(*program.random_inputs(unit, both(5), cpu))
+        written.append([output.numel() // 5 for output in outputs])
+    # Queries and keys; the residual and its norm; the MLP's width; the norm alone.
+    assert written[1:] == [[256, 128], [256, 256], [1024], [256]]
+
+
 def test_experts_are_measured_through_their_module(trace):
     [moe] = entries(trace(MIXTRAL), "moe")
     assert moe["recipe"]["kind"] == "module"
@@ -49,7 +66,7 @@ def test_rank_zero_of_two_has_half_the_heads_and_the_collectives(trace):
 
 
 def test_an_eager_trace_has_vllms_own_kernels_in_place_of_compiled_ones(trace):
-    traced = trace(TINY, enforce_eager=True)
+    traced = trace(MIXTRAL, enforce_eager=True)  # every release has its own code for this model
     assert entries(traced, "fused_add_rms_norm")
     assert not any(entry["signature"]["attrs"].get("compiled") for entry in traced["operations"])
 

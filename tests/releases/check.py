@@ -26,8 +26,13 @@ TESTS = {
         "tests/core/test_against_vllm.py",
         "tests/core/test_replay.py",
         "tests/releases/test_vllm_changes.py",
+        "tests/web/test_deployment.py::test_vllm_reads_the_launch_command_as_it_was_meant",
     ],
-    "sglang": ["tests/core/test_sglang_scheduler.py"],
+    "sglang": [
+        "tests/probe/test_sglang_traces.py",
+        "tests/core/test_sglang_scheduler.py",
+        "tests/core/test_sglang_startup.py",
+    ],
 }
 
 
@@ -71,11 +76,14 @@ def check(engine, release, everything):
         tester, variables["NUMBA_CACHE_DIR"] = python, str(folder / "numba")
     else:
         tester, variables["TEST_SGLANG_PYTHON"] = sys.executable, str(python)
+    pytest = [tester, "-m", "pytest", "--quiet", "--disable-warnings", "--maxfail=10"]
     parts = {
         "tracing": [python, "-m", "tests.releases.traces", engine, *["--all"] * everything],
-        "the tests": [tester, "-m", "pytest", "--quiet", "--maxfail=10", *TESTS[engine]],
+        "the tests": pytest + TESTS[engine],
     }
-    return [name for name, each in parts.items() if not passes(name.title(), each, **variables)]
+    return [
+        name for name, each in parts.items() if not passes(name.capitalize(), each, **variables)
+    ]
 
 
 def main():

@@ -75,8 +75,8 @@ def _shipped(engine, everything):
 
 def _is_sound(adapter, model, shipped):
     settings = {name: shipped[name] for name in SETTINGS}
-    eager = ", eager" if settings["enforce_eager"] else ""
-    print(f"{model['name']} on {settings['tensor_parallel_size']} GPU{eager}", flush=True)
+    size, eager = settings.values()
+    print(model["name"] + f", on {size} GPUs" * (size > 1) + ", eager" * eager, flush=True)
     try:
         traced = adapter.trace(model["config"], **settings)
     except Exception as error:
