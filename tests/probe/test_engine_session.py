@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from profiling.latency import formats
-from profiling.probe.vllm_adapter import host_points
+from profiling.probe.serving import host_points
 
 
 @pytest.fixture(scope="module")

@@ -89,3 +89,11 @@ def test_a_bad_plan_or_path_is_refused_before_the_engine_starts(run, tmp_path):
     with pytest.raises(ProbeError, match="cannot write"):
         run(out=tmp_path / "absent" / "out.json")
     assert not (tmp_path / "lock").exists()
+
+
+def test_prompts_share_their_prefix_and_not_one_token_more(tmp_path):
+    (tmp_path / "lock").touch()
+    session = Echo(tmp_path / "lock")
+    prompts = session._prompts([{"input_tokens": 9, "prefix_id": 1, "prefix_tokens": 4}] * 90)
+    session.close()
+    assert [len({tuple(prompt[:n]) for prompt in prompts}) for n in (4, 5)] == [1, 90]

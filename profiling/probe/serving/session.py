@@ -71,11 +71,13 @@ class Session(ABC):
         tokens = range(_SMALLEST_TOKEN, self.vocab_size)
         prefixes: dict[Any, list[int]] = {}
         prompts = []
-        for request in requests:
+        for index, request in enumerate(requests):
             shared = request.get("prefix_tokens", 0)
             prefix = prefixes.setdefault(request.get("prefix_id"), [])
             prefix += self.rng.choices(tokens, k=max(shared - len(prefix), 0))
             own = self.rng.choices(tokens, k=request["input_tokens"] - shared)
+            if own:  # A cache that matches single tokens would find a few alike by chance.
+                own[0] = tokens[index % len(tokens)]
             prompts.append(prefix[:shared] + own)
         return prompts
 

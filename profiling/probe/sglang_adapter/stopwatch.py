@@ -117,8 +117,9 @@ class _Log(StepLog):
 
     def begin_update(self, processor: Any, batch: Any, result: Any) -> None:
         self._close_phase()
-        if result.copy_done is not None:
-            result.copy_done.synchronize()  # SGLang's own first act here, which then takes no time
+        # SGLang's own first act is this wait. Without overlap, all runs on the one stream.
+        done = result.copy_done
+        (self.scheduler.schedule_stream if done is None else done).synchronize()
         step = self.in_flight.popleft()
         step["update"], self.open = monotonic(), (step, "updated")
 
