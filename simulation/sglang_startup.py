@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from profiling.latency.errors import CannotAnswer
@@ -15,7 +15,10 @@ MIB, GIB = 2**20, 2**30
 DRIVER_BYTES = 479 * MIB
 # What the process holds besides the weights when it sizes the pool. It follows from the pool of
 # one real start: 411,280 tokens for Llama-3.1-8B on an H100.
-CONTEXT_BYTES = 0.765 * GIB
+CONTEXT_BYTES = 0.69 * GIB
+PREFILL_GRAPH_ROOM = 4 * GIB  # with less memory free after the pool, SGLang captures none
+# SGLang's prefill graphs look for a model's layers under names that these do not have.
+_WITHOUT_PREFILL_GRAPHS = ("GPT2LMHeadModel", "GPTBigCodeForCausalLM", "GPTJForCausalLM")
 
 # Below so many GiB: chunked_prefill_size, and the largest decode graph on up to 3 GPUs and on more.
 _TIERS = (
@@ -57,6 +60,7 @@ class Model:
     activation_bytes_per_token: int
     kv_layers: Sequence[Mapping[str, Any]]  # as in a trace
     kv_bytes_per_element: int
+    architecture: str = ""
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -115,8 +119,14 @@ def start(args: Args, model: Model, gpu_bytes: float, tensor_parallel_size: int 
     except ValueError as error:
         raise CannotAnswer(str(error), "engine_args") from None
     pool_bytes = pool * model.kv_bytes_per_token
-    _check_room_to_run(settings, model, free_bytes - model.weight_bytes - pool_bytes)
-    return Start(settings, fraction, pool_bytes, _warnings(args, settings))
+    token_table = 4 * settings.max_running_requests * context
+    spare_bytes = free_bytes - model.weight_bytes - pool_bytes - token_table
+    _check_room_to_run(settings, model, spare_bytes)
+    warnings = _warnings(args, settings)
+    if prefill and (reason := _against_prefill_graphs(model, spare_bytes)):
+        settings = replace(settings, cuda_graph_max_bs_prefill=0)
+        warnings.append(f"SGLang runs prefills without CUDA graphs, because {reason}.")
+    return Start(settings, fraction, pool_bytes, tuple(warnings))
 
 
 def _context_length(args: Args, model: Model) -> int:
@@ -167,18 +177,25 @@ def _pool_tokens(args: Args, model: Model, free_bytes: float, fraction: float) -
 
 def _check_room_to_run(settings: SglangSettings, model: Model, spare_bytes: float) -> None:
     """SGLang does not check this; it runs out of memory. Graphs and workspaces need more still."""
-    token_table = 4 * settings.max_running_requests * settings.context_length
-    needed = token_table + settings.max_num_batched_tokens * model.activation_bytes_per_token
+    needed = settings.max_num_batched_tokens * model.activation_bytes_per_token
     if needed > spare_bytes:
         raise CannotAnswer(
-            f"The weights and the KV cache leave {_gib(max(spare_bytes, 0))}, and a step of "
+            f"The weights, the KV cache and its index leave {_gib(max(spare_bytes, 0))}; a step of "
             f"{settings.max_num_batched_tokens:,} tokens needs at least {_gib(needed)}. Lower "
             "mem_fraction_static, chunked_prefill_size, max_running_requests or context_length.",
             "engine_args.mem_fraction_static",
         )
 
 
-def _warnings(args: Args, settings: SglangSettings) -> tuple[str, ...]:
+def _against_prefill_graphs(model: Model, spare_bytes: float) -> str | None:
+    if model.architecture in _WITHOUT_PREFILL_GRAPHS:
+        return f"it cannot capture them for {model.architecture}"
+    if spare_bytes < PREFILL_GRAPH_ROOM:
+        return f"the KV cache leaves {_gib(spare_bytes)} of the {_gib(PREFILL_GRAPH_ROOM)} it wants"
+    return None
+
+
+def _warnings(args: Args, settings: SglangSettings) -> list[str]:
     pool, warnings = settings.max_total_tokens, []
     for name, slack in (("max_total_tokens", args.page_size - 1), ("max_running_requests", 0)):
         if (given := getattr(args, name) or 0) > (used := getattr(settings, name)) + slack:
@@ -190,7 +207,7 @@ def _warnings(args: Args, settings: SglangSettings) -> tuple[str, ...]:
             f"The KV cache holds {pool:,} tokens, fewer than context_length "
             f"({settings.context_length:,}). SGLang starts, but refuses or cuts longer requests."
         )
-    return tuple(warnings)
+    return warnings
 
 
 def _gib(size: float) -> str:

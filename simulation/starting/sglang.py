@@ -30,6 +30,7 @@ def started(args: SglangArgs, load: Load) -> Started:
     cache_dtype = trace.dtype if args.kv_cache_dtype == "auto" else configuration.kv_cache_dtype
     model = sglang_startup.Model(
         name=configuration.model,
+        architecture=trace.architecture,
         context_length=trace.max_model_len,
         weight_bytes=trace.weight_bytes,
         activation_bytes_per_token=trace.activation_bytes_per_token,

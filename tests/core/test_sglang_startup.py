@@ -14,7 +14,7 @@ LAYERS = {"count": 32, "elements_per_token": 2048, "window": None}
 LLAMA = Model(
     name="Llama-3.1-8B",
     context_length=131072,
-    weight_bytes=2 * 8_030_261_248,
+    weight_bytes=16_127_631_360,
     activation_bytes_per_token=100_000,
     kv_layers=[LAYERS],
     kv_bytes_per_element=2,
@@ -39,9 +39,12 @@ def test_the_defaults_are_those_that_sglang_chooses():
             got = started.settings
             cases.append([mib, got.max_total_tokens, given | {"tp_size": gpus}])
             named = "chunked_prefill_size max_prefill_tokens page_size max_running_requests"
+            # A small pool leaves room for the graphs that SGLang plans.
+            roomy = Args(**given | {"mem_fraction_static": 0.3})
+            planned = start(roomy, SMALL, mib * MIB - DRIVER_BYTES, gpus).settings
             sizes = [
-                decode_sizes(got.cuda_graph_max_bs_decode),
-                prefill_sizes(got.cuda_graph_max_bs_prefill),
+                decode_sizes(planned.cuda_graph_max_bs_decode),
+                prefill_sizes(planned.cuda_graph_max_bs_prefill),
             ]
             ours.append(
                 {name: getattr(got, name) for name in named.split()}
@@ -55,6 +58,19 @@ def test_the_pool_is_that_of_a_real_start():
     assert started.settings.max_total_tokens == pytest.approx(411_280, rel=0.002)
     assert started.settings.max_running_requests == 4096
     assert not started.warnings
+
+
+@pytest.mark.parametrize(
+    ("fraction", "architecture", "largest"),
+    [(0.93, "LlamaForCausalLM", 8192), (0.95, "LlamaForCausalLM", 0), (0.8, "GPT2LMHeadModel", 0)],
+)
+def test_prefill_graphs_need_free_memory_and_a_model_of_the_usual_build(
+    fraction, architecture, largest
+):
+    model = replace(LLAMA, architecture=architecture)
+    started = start(Args(mem_fraction_static=fraction), model, H100)
+    assert started.settings.cuda_graph_max_bs_prefill == largest
+    assert ("without CUDA graphs" in " ".join(started.warnings)) == (not largest)
 
 
 def test_the_pool_is_whole_pages_and_no_more_than_was_asked_for():
@@ -79,11 +95,11 @@ def test_what_sglang_lowers_in_silence_is_warned_of(given, words):
 @pytest.mark.parametrize(
     ("given", "model", "field", "words"),
     [
-        ({}, {"weight_bytes": 70 * GIB}, "model", "70.00 GiB .* above 0.893"),
+        ({}, {"weight_bytes": 70 * GIB}, "model", "70.00 GiB .* above 0.892"),
         ({}, {"weight_bytes": 140 * GIB}, "model", "fit, raise tensor_parallel_size"),
         ({}, {"kv_layers": [LAYERS | {"window": 4096}]}, "model", "sliding-window"),
         ({"context_length": 131073}, {}, "engine_args.context_length", "131,072 tokens"),
-        ({"mem_fraction_static": 0.99}, {}, "engine_args.mem_fraction_static", "leave 0.78 GiB"),
+        ({"mem_fraction_static": 0.99}, {}, "engine_args.mem_fraction_static", "leave 0.00 GiB"),
         ({"max_total_tokens": 9, "page_size": 16}, {}, "engine_args.max_total_tokens", "least 16"),
         ({"chunked_prefill_size": 2**16}, {}, "engine_args.chunked_prefill_size", "aside 98"),
         ({"page_size": 3}, {}, "engine_args", "multiple of page_size"),
