@@ -56,7 +56,9 @@ def verdict(engine, release, failed):
     known = vllm_changes.CHANGES if engine == "vllm" else ()
     lines = [f"{engine} {release} passes without a GPU. This says nothing of its speed on one."]
     if changes := [change.what for change in known if change.applies(release)]:
-        lines.append("It schedules as the simulator does, but for these known changes:")
+        lines.append(
+            "It traces and schedules as the shipped release does, but for these known changes:"
+        )
         lines += [f"  - {what}" for what in changes]
     return "\n".join(lines)
 
@@ -77,6 +79,7 @@ def check(engine, release, everything):
     else:
         tester, variables["TEST_SGLANG_PYTHON"] = sys.executable, str(python)
     pytest = [tester, "-m", "pytest", "--quiet", "--disable-warnings", "--maxfail=10"]
+    pytest += ["-k", "not test_the_shipped_trace"]  # The first part has compared those.
     parts = {
         "tracing": [python, "-m", "tests.releases.traces", engine, *["--all"] * everything],
         "the tests": pytest + TESTS[engine],

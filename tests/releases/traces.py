@@ -14,6 +14,7 @@ from pathlib import Path
 
 from profiling.probe.engines import Adapter
 from profiling.probe.errors import ProbeError, describe_error
+from tests.releases import vllm_changes
 
 DATA = Path(__file__).parents[2] / "profiling/latency/data"
 SETTINGS = ("tensor_parallel_size", "enforce_eager")
@@ -84,6 +85,8 @@ def _is_sound(adapter, model, shipped):
             traceback.print_exception(error)
         print(f"  FAULT  {describe_error(error)}")
         return False
+    if adapter.name == "vllm":
+        shipped = vllm_changes.as_expected(model["name"], shipped)
     found, (gone, new) = list(faults(shipped, traced)), changes(shipped, traced)
     lines = [f"FAULT  {fault}" for fault in found]
     lines += [f"{word:6} {', '.join(ops)}" for word, ops in (("gone", gone), ("new", new)) if ops]

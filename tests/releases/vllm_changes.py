@@ -5,6 +5,7 @@ the list is whole. `test_vllm_changes.py` shows that each entry is real.
 """
 
 import importlib.metadata
+import json
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ class Change:
     what: str
     undone: Callable = ExitStack
     defaults: dict = field(default_factory=dict)  # of `vllm serve`
+    windows: dict = field(default_factory=dict)  # by model: the old window, and the new
 
     def applies(self, version=None):
         return Version(version or importlib.metadata.version("vllm")) >= Version(self.seen_in)
@@ -68,7 +70,22 @@ CHANGES = (
         "by default the KV cache takes all the memory that is left, and not 92% of the GPU's",
         defaults={"gpu_memory_utilization": None},
     ),
+    Change(
+        "0.35.0",
+        "the sliding window of Command R7B is one token longer",
+        windows={"CohereLabs/c4ai-command-r7b-12-2024": (4096, 4097)},
+    ),
 )
+
+
+def as_expected(model, trace):
+    """A model's shipped trace, with the windows that the installed release should give it."""
+    text = json.dumps(trace)
+    for change in CHANGES:
+        if model in change.windows and change.applies():
+            old, new = change.windows[model]
+            text = text.replace(f'"window": {old}', f'"window": {new}')
+    return json.loads(text)
 
 
 @contextmanager
