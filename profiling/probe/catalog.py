@@ -31,7 +31,9 @@ def entry(name: str, config: Json, engine: str = "vllm") -> Json:
     is_large = traces[0]["memory"]["weight_bytes"] > _LARGE_BYTES
     sizes = (2, 4, 8) if is_large else (2,)
     variants: list[Json] = [{"tensor_parallel_size": n} for n in sizes]
-    for variant in [*variants, {"enforce_eager": True}]:
+    if engine == "vllm":  # SGLang runs the same kernels with and without graphs.
+        variants.append({"enforce_eager": True})
+    for variant in variants:
         try:
             traces.append(trace_model(config, **variant))
         except Exception as error:

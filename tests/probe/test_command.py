@@ -8,6 +8,8 @@ import sys
 import pytest
 
 from profiling.latency import formats, shipped
+from profiling.probe import engines, plans
+from tests import sglang_environment
 from tests.probe.configs import TINY
 
 WITHOUT_DJANGO = (
@@ -74,6 +76,8 @@ def test_a_signature_that_fails_is_named_and_the_others_are_kept(plan, tmp_path)
     [
         ({"gpu": "H100-SXM", "device_names": ["an H100"]}, "the plan is for H100-SXM, but"),
         ({"engine_version": "0.1"}, "the plan is for vllm 0.1, but"),
+        ({"engine": "other"}, "there is no engine 'other'; choose vllm or sglang"),
+        ({"engine": "sglang"}, "SGLang is not installed"),
         ({"version": 2}, "plan version 2 is not supported"),
         ({"format": "other"}, "not a plan"),
         ({"tasks": [{}]}, "lacks a task's signature"),
@@ -83,6 +87,22 @@ def test_a_plan_that_cannot_run_here_is_refused(plan, tmp_path, change, cause):
     done = probe("run", write(tmp_path / "plan.json", {**plan, **change}))
     assert (done.returncode, done.stdout) == (1, "")
     assert cause in done.stderr.splitlines()[-1]
+
+
+def test_a_task_is_left_out_only_where_all_the_libraries_it_names_are_the_same():
+    machine = {"libraries": {"torch": "2.11.0", "cuda": "13.0", "triton": "3.6.0"}}
+    same, other = ({"unless_libraries": {"torch": "2.11.0", "cuda": v}} for v in ("13.0", "12.8"))
+    plain = [{}, {"unless_libraries": {}}, {"unless_libraries": None}]
+    assert plans.needed([same, other, *plain], machine) == [other, *plain]
+
+
+def test_an_engines_own_python_runs_the_probe_without_having_dooly(monkeypatch, tmp_path):
+    monkeypatch.setenv("DOOLY_SGLANG_PYTHON", str(sglang_environment.PYTHON))
+    about = {"gpu": "CPU", "device_names": ["CPU"], "engine": "sglang", "engine_version": "0.1"}
+    plan = {"format": "dooly-plan", "version": 1, **about, "models": {}, "tasks": []}
+    command = [*engines.probe_command("sglang"), "run", write(tmp_path / "plan.json", plan)]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert "the plan is for sglang 0.1, but this machine has sglang 0." in done.stderr
 
 
 def test_results_never_overwrite_another_file(plan, tmp_path):

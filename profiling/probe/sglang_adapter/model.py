@@ -25,6 +25,7 @@ from sglang.srt.model_executor.forward_batch_info import (
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_loader.loader import _initialize_model
 from sglang.srt.model_loader.utils import get_model_architecture, set_default_torch_dtype
+from sglang.srt.runtime_context import get_parallel
 
 from profiling.probe import tracer
 from profiling.probe.errors import ProbeError
@@ -40,6 +41,8 @@ def _check_supported(model_config: ModelConfig) -> None:
         raise ProbeError(f"{model_config.quantization} weights are not supported on SGLang")
     if model_config.attention_arch != AttentionArch.MHA or model_config.is_hybrid_swa:
         raise ProbeError("on SGLang the probe cannot build this model's kind of cache")
+    if (heads := model_config.num_attention_heads) % (size := get_parallel().tp_size):
+        raise ProbeError(f"{heads} attention heads cannot be split over {size} GPUs")
     if any(text.get(name) for name in ("linear_num_key_heads", "mamba_num_heads")):
         raise ProbeError("on SGLang the probe cannot build the state of recurrent layers")
 

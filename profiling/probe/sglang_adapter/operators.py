@@ -53,7 +53,9 @@ def _launch(path: str, *args: Any, **kwargs: Any) -> Any:
     return None if _SCHEMAS[path].endswith("()") else result
 
 
-def _result(path: str, first: torch.Tensor, second: torch.Tensor, *_: Any) -> Any:
+def _result(path: str, first: torch.Tensor, second: Any, *_: Any, **__: Any) -> Any:
+    if _SCHEMAS[path].endswith("()"):
+        return None
     if path.endswith("embedding"):
         return second.new_empty(first.shape[0], second.shape[1])
     if _SCHEMAS[path].endswith("(Tensor, Tensor)"):
@@ -70,9 +72,8 @@ def register() -> torch.library.Library:
     for path, schema in _SCHEMAS.items():
         library.define(_name(path) + schema)
         library.impl(_name(path), functools.partial(_launch, path), "CUDA")
-        if not schema.endswith("()"):
-            fake = functools.partial(_result, path)
-            torch.library.register_fake(f"{_NAMESPACE}::{_name(path)}", fake, lib=library)
+        fake = functools.partial(_result, path)
+        torch.library.register_fake(f"{_NAMESPACE}::{_name(path)}", fake, lib=library)
     return library
 
 
@@ -100,6 +101,7 @@ def in_place_of_kernels() -> Iterator[None]:
     register()
     operators = getattr(torch.ops, _NAMESPACE)
     swaps = {f"sglang.srt.{path}": getattr(operators, _name(path)) for path in _SCHEMAS} | {
+        "tvm_ffi.load_module": _Unbuilt,
         "tvm_ffi.cpp.load": _Unbuilt,
         "tvm_ffi.cpp.load_inline": _Unbuilt,
         "triton.runtime.jit.JITFunction.run": lambda f, *_, **__: _refuse(

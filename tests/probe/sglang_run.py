@@ -1,0 +1,117 @@
+"""What the tests of SGLang's adapter look at. This runs in SGLang's environment, on the CPU."""
+
+import inspect
+import json
+import lzma
+import pkgutil
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+from profiling.probe import attention_sweep, program
+from profiling.probe.engines import Adapter
+from profiling.probe.errors import ProbeError
+from profiling.probe.sglang_adapter import operators
+from tests.probe.configs import TINY
+from tests.probe.sglang_stand_ins import attend, standing_in
+
+SGLANG = Adapter("sglang")
+CATALOG = Path(__file__).parents[2] / "profiling/latency/data/models-sglang.jsonl.xz"
+LIMITS = {"tokens": 40, "requests": 6, "context": 96}
+BATCHES = {
+    "padded decode": ([[5, 1, 2], [70, 1, 1]], "full", 4),
+    "decode with no graph": ([[5, 1, 2], [70, 1, 1]], "none", 3),
+    "padded prefill": ([[0, 9, 2]], "piecewise", 20),
+    "prefill after a prefix": ([[0, 9, 1], [33, 7, 2]], "none", 23),
+}
+
+
+def traces(cases):
+    def trace(config, settings):
+        try:
+            return SGLANG.trace(config, **settings)
+        except ProbeError as error:
+            return str(error)
+
+    seen = {name: trace(*case) for name, case in cases.items()}
+    with patch.dict(operators._SCHEMAS):
+        del operators._SCHEMAS["layers.logits_processor.fused_softcap"]
+        seen["unknown Triton kernel"] = trace(*cases["gemma"])
+    rows = torch.empty(2, 256, dtype=torch.bfloat16, device="meta")
+    try:
+        with operators.in_place_of_kernels():
+            pkgutil.resolve_name("sglang.kernels.ops.layernorm.norm:rmsnorm")(rows, rows[0])
+    except ProbeError as error:
+        seen["unknown CUDA kernel"] = str(error)
+    return seen
+
+
+def _task(traced, op, **attrs):
+    [entry] = (entry for entry in traced["operations"] if entry["signature"]["op"] == op)
+    signature = {**entry["signature"], "attrs": entry["signature"]["attrs"] | attrs}
+    return {"signature": signature, "recipe": entry["recipe"], "limits": LIMITS}
+
+
+def _attention_error(bench, batch, mode, padded):
+    """How far the backend's output is from attention over each request's own slots."""
+    made, make = [], program.random_tensor
+    with patch.object(program, "random_tensor", lambda *a: made.append(make(*a)) or made[-1]):
+        out = bench.call(batch, mode, padded)(1)
+    step, _ = bench._lay_out(batch, mode, padded)
+    keys, values = bench.pool.get_kv_buffer(0)
+    q, k = (x.view(padded, -1, bench.layer.head_dim) for x in made[:2])
+    news = step.extend_seq_lens_cpu or [1] * sum(n for *_, n in batch)
+    rows = list(zip(step.seq_lens.tolist(), news, strict=False))
+    assert sorted(rows) == sorted((old + new, new) for old, new, n in batch for _ in range(n))
+    start, error, seen = 0, 0.0, []
+    for row, (length, new) in enumerate(rows):
+        slots = bench.requests.req_to_token[step.req_pool_indices[row], :length].long()
+        own = slice(start, start + new)
+        assert torch.equal(keys[slots[-new:]], k[own]), "the new keys were not stored"
+        wanted = attend(q[own], keys[slots], values[slots])[0].flatten(1)
+        error = max(error, float((out[own] - wanted).abs().max()))
+        start, seen = start + new, seen + slots.tolist()
+    assert len(seen) == len(set(seen)), "requests share slots"
+    return error
+
+
+def _launch_shipped_programs():
+    """Run each on meta tensors. Returns the operators whose arguments fit SGLang's function."""
+    launched, meta = set(), torch.device("meta")
+    with lzma.open(CATALOG, "rt") as lines:
+        traced = [trace for line in lines for trace in json.loads(line).get("traces", [])]
+    recipes = (entry["recipe"] for trace in traced for entry in trace["operations"])
+    paths = {path.rpartition(".")[2]: path for path in operators._SCHEMAS}
+    for text in {json.dumps(recipe["program"]) for recipe in recipes if "program" in recipe}:
+        written = json.loads(text)
+        inputs = program.random_inputs(written, {"tokens": 3, "requests": 3}, meta)
+        program.load(written, meta)(*inputs)
+        for step in written["steps"]:
+            namespace, name, _ = step["op"].split(".")
+            if namespace == "dooly_sglang":
+                function = pkgutil.resolve_name(f"sglang.srt.{paths[name]}")
+                inspect.signature(function).bind(*step["args"], **step["kwargs"])
+                launched.add(name)
+    return sorted(launched)
+
+
+def benches():
+    """Needs TRITON_INTERPRET=1."""
+    config = {**TINY, "torch_dtype": "float16"}  # Triton's interpreter has no bfloat16.
+    traced = SGLANG.trace(config)
+    seen = {"errors": {}, "launched": _launch_shipped_programs()}
+    small = patch.multiple(attention_sweep, CACHE_BYTES=2**20, _ROUND_BATCHES=12, _MOST_ROUNDS=1)
+    with torch.no_grad(), standing_in(), small:
+        for backend, page in [("fa3", 1), ("fa3", 16), ("flashinfer", 1), ("triton", 1)]:
+            attrs = {"attention_backend": backend, "block_size": page, "kv_cache_dtype": "auto"}
+            with SGLANG.bench_for(_task(traced, "attention", **attrs), config) as bench:
+                bench.build_cache(2**20)
+                errors = {name: _attention_error(bench, *case) for name, case in BATCHES.items()}
+                seen["errors"][f"{backend}, {page}"] = errors
+                if page > 1:
+                    seen["sweep"] = vars(bench.sweep())
+        with SGLANG.bench_for(_task(traced, "sampler", sampling="greedy"), config) as bench:
+            seen["sampled"] = bench.sampler_for(2)(torch.eye(1024)[[7, 900]]).tolist()
+            bench.warm_up()
+    return seen

@@ -1,0 +1,103 @@
+"""Plain torch in place of the GPU kernels that SGLang's attention backends call.
+
+Each reads the tables that the backend hands it, so a wrong table gives a wrong answer. Triton's
+own kernels need no stand-in: its interpreter runs them.
+"""
+
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from unittest.mock import patch
+
+import torch
+
+
+def attend(q, k, v, causal=True, window=-1):
+    """One request's output and log-sum-exp. Its queries are its last tokens."""
+    k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->qhk", q.float(), k) * q.shape[-1] ** -0.5
+    behind = (torch.arange(len(q)) + len(k) - len(q))[:, None, None] - torch.arange(len(k))
+    hidden = (behind < 0) & causal | (behind > window) & (window >= 0)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    return torch.einsum("qhk,khd->qhd", scores.softmax(-1), v).to(q.dtype), scores.logsumexp(-1)
+
+
+def flash_attention(q, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, **options):
+    parts = []
+    for row, (start, end) in enumerate(pairwise(cu_seqlens_q.tolist())):
+        pages = page_table[row, : -(-cache_seqlens[row] // k_cache.shape[1])].long()
+        k, v = (cache[pages].flatten(0, 1)[: cache_seqlens[row]] for cache in (k_cache, v_cache))
+        assert end - start <= options["max_seqlen_q"]
+        parts.append(attend(q[start:end], k, v, window=options["window_size"][0])[0])
+    out = options.get("out")
+    return torch.cat(parts) if out is None else out.copy_(torch.cat(parts))
+
+
+class Wrapper:
+    """FlashInfer's three: for decodes, for prefills on the cache, and for new tokens alone."""
+
+    def __init__(self, *args, **buffers):
+        self.is_cuda_graph_enabled = buffers.get("use_cuda_graph", False)
+        self._paged_kv_indices_buf = buffers.get("paged_kv_indices_buffer")
+
+    def begin_forward(self, *tables, **options):
+        self.queries, self.keys, self.slots = (
+            t.clone() if torch.is_tensor(t) else None for t in tables[:3]
+        )
+
+    def forward_return_lse(self, q, *cache, causal=True, **options):
+        k, v = cache if self.slots is None else (x[self.slots[: self.keys[-1]]] for x in cache[0])
+        spans = zip(pairwise(self.queries), pairwise(self.keys), strict=True)
+        parts = [attend(q[a:b], k[c:d], v[c:d], causal) for (a, b), (c, d) in spans]
+        return tuple(map(torch.cat, zip(*parts, strict=True)))
+
+    def forward(self, *args, **options):
+        return self.forward_return_lse(*args, **options)[0]
+
+
+class DecodeWrapper(Wrapper):
+    def begin_forward(self, keys, slots, *args, **options):
+        super().begin_forward(torch.arange(len(keys)), keys, slots)
+
+
+def merge(first, first_sum, second, second_sum):
+    share = torch.sigmoid(first_sum - second_sum)[..., None]
+    return (share * first + (1 - share) * second).to(first.dtype), None
+
+
+@contextmanager
+def standing_in():
+    from sglang.srt.layers import radix_attention
+    from sglang.srt.layers.attention import (
+        flashattention_backend,
+        flashinfer_backend,
+        triton_backend,
+    )
+    from sglang.srt.mem_cache import memory_pool
+
+    def on_cpu(make):
+        return lambda *args, **options: make(*args, **options | {"device": "cpu"})
+
+    def between_graphs(*args, use_mha_companion, **options):
+        return radix_attention._unified_attention_with_output_impl(*args, False, False, **options)
+
+    swaps = {
+        torch: {"zeros": on_cpu(torch.zeros), "empty": on_cpu(torch.empty)},
+        triton_backend: {"is_arch_support_pdl": lambda: False},
+        memory_pool: {"can_use_store_cache": lambda *_: False},
+        radix_attention: {"unified_attention_with_output": between_graphs},
+        flashattention_backend: {"flash_attn_with_kvcache": flash_attention},
+        flashinfer_backend: {
+            "BatchDecodeWithPagedKVCacheWrapper": DecodeWrapper,
+            "BatchPrefillWithPagedKVCacheWrapper": Wrapper,
+            "BatchPrefillWithRaggedKVCacheWrapper": Wrapper,
+            "fast_decode_plan": DecodeWrapper.begin_forward,
+            "_safe_merge_state": merge,
+        },
+    }
+    with ExitStack() as stack:
+        for module, names in swaps.items():
+            stack.enter_context(patch.multiple(module, **names))
+        stack.enter_context(patch("sgl_kernel.flash_attn.flash_attn_with_kvcache", flash_attention))
+        plan = "sgl_kernel.flash_attn.get_scheduler_metadata"
+        stack.enter_context(patch(plan, lambda **_: torch.zeros(1, dtype=torch.int32)))
+        yield

@@ -1,0 +1,38 @@
+"""SGLang's own pools, layers and backends on the CPU. Only the GPU's kernels are stood in for."""
+
+import pytest
+
+from profiling.latency import formats
+from tests.sglang_environment import in_sglang
+
+
+@pytest.fixture(scope="module")
+def seen():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "1")
+        return in_sglang("tests.probe.sglang_run:benches")
+
+
+@pytest.mark.parametrize("backend", ["fa3, 1", "fa3, 16", "flashinfer, 1", "triton, 1"])
+def test_each_request_attends_to_its_own_tokens_in_every_kind_of_step(seen, backend):
+    errors = seen["errors"][backend]
+    assert len(errors) == 4
+    assert all(error < 0.01 for error in errors.values()), errors
+
+
+def test_a_sweep_reaches_its_limits_and_never_mixes_prefills_with_decodes(seen):
+    assert seen["sweep"]["limits"] == {"tokens": 40, "requests": 6, "context": 96}
+    modes = set()
+    for point in seen["sweep"]["points"]:
+        at = formats.parse(formats.Point, point).at
+        [is_decode] = {scheduled == 1 for _, scheduled, _ in at["batch"]}
+        modes.add((at["mode"], is_decode))
+    assert modes == {("full", True), ("none", True), ("piecewise", False)}
+
+
+def test_the_greedy_sampler_picks_the_likeliest_tokens(seen):
+    assert seen["sampled"] == [7, 900]
+
+
+def test_every_shipped_program_calls_sglangs_functions_as_they_are_declared(seen):
+    assert {"rmsnorm", "fused_inplace_qknorm", "apply_rotary_pos_emb"} <= set(seen["launched"])

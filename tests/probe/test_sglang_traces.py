@@ -1,0 +1,118 @@
+import json
+import lzma
+
+import pytest
+
+from profiling.latency import formats, shipped
+from tests.probe.configs import MIXTRAL, TINY
+from tests.sglang_environment import in_sglang
+
+LLAMA = "meta-llama/Meta-Llama-3.1-8B"
+QWEN3 = {**TINY, "architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "head_dim": 64}
+GEMMA = {**QWEN3, "architectures": ["Gemma2ForCausalLM"], "model_type": "gemma2"}
+GEMMA |= {"hidden_act": "gelu_pytorch_tanh", "sliding_window": 128}
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+
+
+def catalog(name):
+    with lzma.open(shipped.DATA / name, "rt") as lines:
+        return {entry["name"]: entry for entry in map(json.loads, lines)}
+
+
+@pytest.fixture(scope="module")
+def traced():
+    other = {"num_hidden_layers": 5, "max_position_embeddings": 999, "rms_norm_eps": 1e-6}
+    cases = {
+        "tiny": (TINY, {}),
+        "deeper": (TINY | other, {}),
+        "two GPUs": (TINY, {"tensor_parallel_size": 2}),
+        "three GPUs": (TINY, {"tensor_parallel_size": 3}),
+        "own code": (TINY | {"auto_map": {"AutoConfig": "missing.Config"}}, {}),
+        "qwen3": (QWEN3, {}),
+        "gemma": (GEMMA, {}),
+        "experts": (MIXTRAL, {}),
+        "fp8": (TINY | {"quantization_config": FP8}, {}),
+        "llama": (catalog("models-sglang.jsonl.xz")[LLAMA]["config"], {}),
+    }
+    return in_sglang("tests.probe.sglang_run:traces", cases)
+
+
+def entries(trace, op):
+    return [entry for entry in trace["operations"] if entry["signature"]["op"] == op]
+
+
+def calls(trace, op):
+    return sum(entry["calls"] for entry in entries(trace, op))
+
+
+def test_a_trace_has_sglangs_own_kernels_and_none_compiled_by_inductor(traced):
+    trace = traced["tiny"]
+    assert formats.parse_versioned(formats.TraceRecord, "dooly-trace", trace).engine == "sglang"
+    kernels = ("rmsnorm", "fused_add_rmsnorm", "apply_rope_inplace", "attention", "silu_and_mul")
+    assert [calls(trace, op) for op in kernels] == [1, 4, 2, 2, 2]
+    assert not any(entry["signature"]["attrs"].get("compiled") for entry in trace["operations"])
+    assert trace["kv_layers"] == [{"count": 2, "elements_per_token": 256, "window": None}]
+
+
+def test_a_kernel_that_is_not_built_here_is_traced_in_place_of_its_fallback(traced):
+    assert [calls(traced["qwen3"], op) for op in ("fused_inplace_qknorm", "rmsnorm")] == [2, 1]
+    assert calls(traced["two GPUs"], "fused_vocab_parallel_embedding") == 1
+
+
+def test_a_kernel_that_the_probe_does_not_know_is_refused_by_name(traced):
+    assert "the kernel rmsnorm" in traced["unknown CUDA kernel"]
+    assert "the kernel softcap_inplace_logits_kernel" in traced["unknown Triton kernel"]
+
+
+def test_depth_context_and_epsilon_change_no_signature(traced):
+    first, second = ([e["signature"] for e in traced[n]["operations"]] for n in ("tiny", "deeper"))
+    assert first == second
+
+
+def test_a_window_narrows_attention_but_not_the_pool(traced):
+    signatures = [entry["signature"] for entry in entries(traced["gemma"], "attention")]
+    assert [(s["dims"]["window"], s["attrs"]["soft_cap"]) for s in signatures] == [
+        (128, True),
+        (None, True),
+    ]
+    assert [layers["window"] for layers in traced["gemma"]["kv_layers"]] == [None]
+
+
+def test_rank_zero_of_two_has_half_the_heads_and_the_collectives(traced):
+    trace = traced["two GPUs"]
+    assert entries(trace, "attention")[0]["signature"]["dims"]["num_heads"] == 2
+    assert [calls(trace, op) for op in ("all_reduce", "all_gather")] == [5, 1]
+    assert entries(trace, "all_gather")[0]["signature"]["dims"]["width"] == 512
+
+
+def test_a_models_own_code_is_never_run(traced):
+    assert traced["own code"] == traced["tiny"]
+
+
+@pytest.mark.parametrize(
+    "case, reason",
+    [("experts", "mixtures of experts"), ("fp8", "fp8 weights"), ("three GPUs", "over 3 GPUs")],
+)
+def test_what_cannot_be_measured_is_refused_with_the_reason(traced, case, reason):
+    assert reason in traced[case]
+
+
+def test_the_shipped_trace_of_llama_is_what_the_tracer_gives_today(traced):
+    assert traced["llama"] == catalog("models-sglang.jsonl.xz")[LLAMA]["traces"][0]
+
+
+def test_the_engines_share_their_matrix_products_and_no_other_signature():
+    def signatures(entry):
+        return {
+            json.dumps(operation["signature"], sort_keys=True): operation["signature"]["op"]
+            for trace in entry.get("traces", [])
+            for operation in trace["operations"]
+        }
+
+    vllm, sglang = catalog("models.jsonl.xz"), catalog("models-sglang.jsonl.xz")
+    of_vllm = {key for entry in vllm.values() for key in signatures(entry)}
+    assert {op for e in sglang.values() for k, op in signatures(e).items() if k in of_vllm} == {
+        "linear"
+    }
+    for name in (LLAMA, "Qwen/Qwen2.5-7B", "Qwen/Qwen3-8B"):
+        assert {key for key, op in signatures(sglang[name]).items() if op == "linear"} <= of_vllm
