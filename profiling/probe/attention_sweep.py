@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
@@ -17,7 +16,7 @@ from profiling.probe.curves import TOLERANCE
 from profiling.probe.errors import ProbeError
 
 CACHE_BYTES = 4 * 2**30  # about the most that one layer gets on a large GPU
-_WARM_UP_CACHE_BYTES = 2**29
+_WARM_UP_CACHE_BYTES, _WARM_UP_TOKENS = 2**29, 2048  # small, since all workers do that at once
 _ROUND_BATCHES, _MOST_ROUNDS = 80, 3
 _WORTHWHILE_GAIN = 0.005
 
@@ -44,13 +43,13 @@ class AttentionSweep(Bench):
     def call(self, batch: batches.Batch, mode: str, padded: int) -> timing.Call:
         """One layer's attention, with its store to the cache. Only the latest call need work."""
 
-    def _draw(self, covered: batches.Limits, num_bytes: int) -> Iterator[batches.Batch]:
-        return batches.draw(self.task["limits"], covered, self.build_cache(num_bytes), self.mixes)
-
     def warm_up(self) -> list[str]:
         """Triton compiles for each kind of batch, so this runs several."""
         names: dict[str, list[str]] = {}
-        for batch in islice(self._draw({}, _WARM_UP_CACHE_BYTES), 30):
+        limits = {**self.task["limits"]}
+        limits["tokens"] = min(limits["tokens"], _WARM_UP_TOKENS)
+        drawn = batches.draw(limits, {}, self.build_cache(_WARM_UP_CACHE_BYTES), self.mixes)
+        for batch in islice(drawn, 30):
             for mode, padded in self.modes(batch):
                 call = self.call(batch, mode, padded)
                 if mode not in names:
@@ -69,7 +68,7 @@ class AttentionSweep(Bench):
     def sweep(self) -> Sweep:
         """Measure in rounds, until the held-out error is small or has stopped falling."""
         limits, window = self.task["limits"], self.task["signature"]["dims"]["window"]
-        drawn = self._draw(self.covered, CACHE_BYTES)
+        drawn = batches.draw(limits, self.covered, self.build_cache(CACHE_BYTES), self.mixes)
         points: list[Json] = []
         error = math.inf
         for number in range(1, _MOST_ROUNDS + 1):
