@@ -17,12 +17,13 @@ from profiling.probe.sglang_adapter.kernels import compile_ahead
 if TYPE_CHECKING:
     from profiling.probe.sglang_adapter.session import Session
 
-_POOL_TOKENS = 80_000
-_MOST_REQUESTS = 1024
+_POOL_TOKENS = 32_000
+_MOST_REQUESTS = 512
 # Fewer than SGLang's own, to start sooner and so that both kinds of step also run with no graph.
 _GRAPHS = {
     "cuda_graph_bs_decode": [1, 2, 8, 16, 32, 64, 128, 256],
     "cuda_graph_bs_prefill": [16, 32, 64, 128, 256, 512, 1024, 2048],
+    "cuda_graph_max_bs_prefill": 2048,
 }
 _NO_GRAPHS = {"disable_decode_cuda_graph": True, "disable_prefill_cuda_graph": True}
 
@@ -34,8 +35,14 @@ def _start_http(session: Session) -> HttpBench:
 
 
 class HostBench(host_bench.HostBench):
-    # A narrow copy decodes so fast that only a burst makes a batch, so there are two more.
-    traffic = [(24, 1e4, 300, 60), (96, 1e4, 200, 60), *host_bench.HostBench.traffic]
+    # A narrow copy decodes so fast that only a burst makes a batch, so there are three. Each fits
+    # in the pool, and the last outgrows the decode graphs.
+    traffic = [
+        *host_bench.HostBench.traffic[:-1],
+        (24, 1e4, 300, 60),
+        (96, 1e4, 70, 60),
+        (280, 1e4, 24, 30),
+    ]
 
     def __init__(self, tasks: list[Json], session: Session) -> None:
         layers = session.front_end.model_config.num_hidden_layers

@@ -44,6 +44,13 @@ class _Engine(Engine):
         signal.signal(signal.SIGQUIT, _fail_to_start)
         return Engine.init_tokenizer_manager_func(*args)
 
+    @classmethod
+    def _launch_detokenizer_subprocesses(cls, server_args: Any, **rest: Any) -> Any:
+        """With no tokenizer nothing is sent to that process, whose imports slow the start."""
+        if server_args.skip_tokenizer_init:
+            return [], []
+        return super()._launch_detokenizer_subprocesses(server_args, **rest)
+
 
 def server_args(folder: str, engine_args: Json) -> Any:
     if unknown := engine_args.keys() - {field.name for field in dataclasses.fields(ServerArgs)}:
