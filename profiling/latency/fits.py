@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -138,8 +139,12 @@ class HostFit:
         nearest = [seen[np.argmin(np.abs(seen - mode))] for mode in range(len(MODES))]
         self.coefficients = np.array([solve(own[mode]) for mode in nearest])
         distinct = {rows.tobytes(): rows for rows in own if len(rows) > 1}.values()
-        errors = [error(rows) or 0.0 for rows in distinct]
-        self.held_out_error = float(np.mean(errors)) if errors else None
+        self._errors = [partial(error, rows) for rows in distinct]
+
+    @cached_property
+    def held_out_error(self) -> float | None:
+        errors = [error() or 0.0 for error in self._errors]
+        return float(np.mean(errors)) if errors else None
 
     def predict(self, points: Sequence[roofline.At]) -> Floats:
         modes = [MODES.index(at.get("mode") or "none") for at in points]

@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
-from profiling.latency import lending
+from profiling.latency import lending, paces
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.fits import Point
 from profiling.latency.formats import Subject
@@ -32,17 +32,26 @@ class Pool:
     subject: Subject
     place: Place
     sweeps: list[Sweep] = field(default_factory=list)
+    run_paces: Callable[[], Mapping[str, float]] = dict  # Of the hosts in this place.
+
+    @cached_property
+    def by_sweep(self) -> paces.BySweep:
+        """The points as they were measured."""
+        kept = Measurement.objects.filter(sweep__in=self.sweeps, excluded=False)
+        sweeps = {sweep.id: sweep for sweep in self.sweeps}
+        found: dict[Sweep, list[Point]] = defaultdict(list)
+        for row in kept.values("at", "median_ms", "mean_ms", "samples", "sweep"):
+            point: dict[str, Any] = dict(row)
+            found[sweeps[point.pop("sweep")]].append(point)
+        if not found:
+            raise CannotAnswer("The latency database changed during this request. Ask again.")
+        return found
 
     @cached_property
     def points(self) -> list[Point]:
-        kept = Measurement.objects.filter(sweep__in=self.sweeps, excluded=False)
-        points: list[Any] = list(kept.values("at", "median_ms", "mean_ms", "samples", "sweep"))
-        if not points:
-            raise CannotAnswer("The latency database changed during this request. Ask again.")
-        groups = [(point.pop("sweep"), point["at"].get("mode")) for point in points]
         if self.subject.signature.axis == "host":
-            _weigh_sweeps_alike(points, groups)
-        return points
+            return paces.pooled(self.by_sweep, self.run_paces())
+        return [point for points in self.by_sweep.values() for point in points]
 
     @property
     def reach(self) -> dict[str, int]:
@@ -60,16 +69,6 @@ class Pool:
             for index, sweep in enumerate(self.sweeps)
             if not index or not covers(reach(self.sweeps[:index]), sweep.limits)
         )
-
-
-def _weigh_sweeps_alike(points: list[Any], groups: list[tuple[int, str | None]]) -> None:
-    """Machines differ more than their steps do, and a faster one gives more samples."""
-    totals: Counter[tuple[int, str | None]] = Counter()
-    for point, group in zip(points, groups, strict=True):
-        totals[group] += point["samples"]
-    for point, (sweep, mode) in zip(points, groups, strict=True):
-        most = max(total for (_, other), total in totals.items() if other == mode)
-        point["samples"] = round(point["samples"] * most / totals[sweep, mode])
 
 
 def reach(sweeps: Iterable[Sweep]) -> dict[str, int]:
@@ -99,7 +98,9 @@ class Snapshot:
             place = Place(run.host_cpu if on_host else run.gpu.name, run.engine, run.engine_version)
             pools = (self.host_pools if on_host else self.gpu_pools).setdefault(place, {})
             if sweep.signature_id not in pools:
-                pools[sweep.signature_id] = Pool(sweep.signature.subject, place)
+                pools[sweep.signature_id] = Pool(
+                    sweep.signature.subject, place, run_paces=partial(self.paces, place)
+                )
             pools[sweep.signature_id].sweeps.append(sweep)
             self.runs[place].add(run)
         self._lend()
@@ -120,6 +121,11 @@ class Snapshot:
     @property
     def host_cpus(self) -> list[str]:
         return sorted({place.device for place in self.host_pools})
+
+    def paces(self, place: Place) -> Mapping[str, float]:
+        """How long each run's host took for the same work, against the machine that is assumed."""
+        pools = self.host_pools[place].values()
+        return self.remember(("paces", place), lambda: paces.find(p.by_sweep for p in pools))
 
     def host_cpus_of(self, engine: str) -> list[str]:
         return sorted({place.device for place in self.host_pools if place.engine == engine})

@@ -23,7 +23,7 @@ from profiling.probe.errors import ProbeError
 
 # The parts are timed at full clocks, but at the last size under load, as a sweep does there.
 SIZES = (256, 512, timing.HOT_ABOVE_TOKENS, 6144)
-# The stages of a load: full clocks, a first drop, a plateau, and the limit on a second's mean power.
+# The stages of a load: full clocks, a first drop, a plateau, and the limit on mean power.
 STAGES_MS = (0.0, 40.0, 200.0, 800.0)
 _LOAD_MS = 2800.0
 _SAMPLE_MS = 2.0

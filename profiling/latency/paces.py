@@ -1,0 +1,65 @@
+"""Brings the host costs that several machines measured to the pace of one.
+
+Machines that name the same CPU differ in speed by a factor of two or more, and each has measured
+other signatures. Averaging would make a signature dear or cheap by who happened to measure it. So
+a sweep's level is taken as its signature's cost times its run's pace, and the runs that share
+signatures give the paces.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from profiling.latency.fits import HostFit, Point
+from profiling.latency.models import Sweep
+
+BySweep = Mapping[Sweep, Sequence[Point]]  # of one signature
+
+_PULL = 0.01  # towards the same pace, which decides it for a run that shares nothing
+
+
+def find(signatures: Iterable[BySweep]) -> dict[str, float]:
+    """Each run's times over those of the median machine: the user's own, if any has measured."""
+    listed = list(signatures)
+    sweeps = [sweep for by_sweep in listed for sweep in by_sweep]
+    runs = list(dict.fromkeys(sweep.run_id for sweep in sweeps))
+    rows, levels = list(_PULL * np.eye(len(runs))), [0.0] * len(runs)
+    for by_sweep in listed:
+        if len({sweep.run_id for sweep in by_sweep}) > 1:
+            whose = np.array([[sweep.run_id == run for run in runs] for sweep in by_sweep], float)
+            logs = np.log(_levels(by_sweep))
+            rows += list(whose - whose.mean(axis=0))
+            levels += list(logs - logs.mean())
+    paces = dict(zip(runs, np.linalg.lstsq(np.array(rows), np.array(levels))[0], strict=True))
+    own = [sweep for sweep in sweeps if not sweep.shipped]
+    typical = np.median([paces[sweep.run_id] for sweep in own or sweeps])
+    return {run: float(np.exp(pace - typical)) for run, pace in paces.items()}
+
+
+def _levels(by_sweep: BySweep) -> list[float]:
+    """Each sweep's mean time over what all of them together give for the same steps."""
+    together = HostFit([point for points in by_sweep.values() for point in points])
+    return [
+        np.average([point["mean_ms"] for point in points], weights=samples)
+        / np.average(together.predict([point["at"] for point in points]), weights=samples)
+        for points in by_sweep.values()
+        for samples in [[point["samples"] for point in points]]
+    ]
+
+
+def pooled(by_sweep: BySweep, paces: Mapping[str, float]) -> list[Point]:
+    """The points at one pace. Sweeps count alike, though a faster machine gives more samples."""
+    rows = [(s, point["at"].get("mode"), point) for s, each in by_sweep.items() for point in each]
+    samples: Counter[tuple[Sweep, str | None]] = Counter()
+    for sweep, mode, point in rows:
+        samples[sweep, mode] += point["samples"]
+    most = {mode: total for (_, mode), total in reversed(samples.most_common())}
+    return [
+        {
+            **point,
+            **{name: point[name] / paces.get(sweep.run_id, 1) for name in ("median_ms", "mean_ms")},
+            "samples": round(point["samples"] * most[mode] / samples[sweep, mode]),
+        }
+        for sweep, mode, point in rows
+    ]
