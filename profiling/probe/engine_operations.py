@@ -6,7 +6,7 @@ from collections import Counter
 
 from profiling.probe.signing import Json, operation
 
-_ENGINE_WIDE = ("schedule", "update", "submit", "admit", "deliver", "emit", "http_in", "http_out")
+_FRONT_END = ("submit", "admit", "deliver", "emit", "http_in", "http_out")
 
 
 def _layer_operations(operations: list[Json], num_layers: int) -> dict[str, int]:
@@ -30,6 +30,8 @@ def engine_operations(facts: Json, model_operations: list[Json]) -> list[Json]:
 
     layer = {"layer": _layer_operations(model_operations, facts["num_layers"])}
     graphs = {**runner, "enforce_eager": facts["enforce_eager"]}
+    # Layers with and without a window form several cache groups, each with blocks to keep.
+    cache = {"hybrid_cache": True} if len(facts.get("kv_layers", ())) > 1 else {}
     return [
         operation(
             "sampler",
@@ -53,5 +55,6 @@ def engine_operations(facts: Json, model_operations: list[Json]) -> list[Json]:
         host("prepare", {}, graphs, **by_backend),
         host("plan", {}, graphs, **by_backend),
         host("sample", {}, runner),
-        *(host(phase, {}, {}) for phase in _ENGINE_WIDE),
+        *(host(phase, {}, cache) for phase in ("schedule", "update")),
+        *(host(phase, {}, {}) for phase in _FRONT_END),
     ]
