@@ -148,8 +148,8 @@ def make_plan(
                 account.left_out.append(operation)
 
     load = sustained_load.OPERATION
-    is_unknown = plan.gpu.compute_capability > 0 and not sustained_load.sweeps_on(known, plan.gpu)
-    if plan.tasks and is_unknown and wanted(load):
+    is_stored = not fresh and sustained_load.sweeps_on(known, plan.gpu)
+    if plan.gpu.compute_capability > 0 and not is_stored and wanted(load):
         seconds = _typical_seconds(load.signature, recorded)
         own = _own_limits(traces[0], limits)
         task = Task(load, traces[0].model, configurations[0], own, None, seconds)

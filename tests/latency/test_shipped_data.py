@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks import estimation
-from profiling.latency import roofline, shipped, snapshot
+from profiling.latency import roofline, shipped, snapshot, suites
 from profiling.latency.configuration import Configuration
 from profiling.latency.models import ServedModel, Sweep
 from profiling.latency.planner import make_plan
@@ -76,3 +76,19 @@ def test_every_traced_model_has_plausible_costs_on_a_gpu_with_no_profile(known):
 
 def test_a_model_that_is_left_out_is_estimated_within_10_percent(known):
     assert estimation.mean_error(estimation.model_left_out(LLAMA.gpu, known)) < 0.10
+
+
+def test_the_h200_is_estimated_from_the_h100_alone_within_10_percent(known):
+    errors = estimation.gpu_left_out("H200-SXM", LLAMA.gpu, known)
+    assert len(errors) >= 25 and estimation.mean_error(errors) < 0.10
+
+
+@pytest.mark.parametrize("gpu", ["H100-SXM", "H200-SXM"])
+def test_all_of_the_shipped_suite_that_the_engine_runs_is_measured(known, gpu):
+    found = {each: availability(each).status for each in suites.shipped(gpu)}
+    runnable = [each for each, status in found.items() if status != "impossible"]
+    assert len(found) - len(runnable) <= 5
+    assert {found[each] for each in runnable} == {"measured", "imported"}
+    assert not [
+        t for t in make_plan(runnable).tasks.values() if t.operation.stage in ("body", "head")
+    ]
