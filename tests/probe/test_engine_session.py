@@ -57,3 +57,8 @@ def test_a_lone_requests_extra_time_in_the_front_end_counts_as_admission():
     lone = SimpleNamespace(requests=[request(600, 10, 14)])
     [(_, ms)] = host_points.admit_samples([lone], submit)
     assert ms == pytest.approx(4 - 1.5)
+
+
+def test_a_long_prompt_among_short_ones_is_not_taken_for_a_pause():
+    samples = [({"new_requests": 1, "new_tokens": n}, n / 100) for n in [32, 256, 8192] * 5]
+    assert [point["samples"] for point in host_points.points(samples)] == [5, 5, 5]

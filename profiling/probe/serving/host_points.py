@@ -89,8 +89,8 @@ def _coarse(at: Json) -> Json:
 def _without_pauses(samples: list[Sample]) -> list[Sample]:
     """Leave out what a compiler or the machine held up: far slower than steps of its size."""
 
-    def size(at: Json) -> float:
-        return float(at.get("requests", 0) + 4 * at.get("new_requests", 0))
+    def size(at: Json) -> tuple[float, float]:
+        return at.get("requests", 0) + 4 * at.get("new_requests", 0), at.get("new_tokens", 0)
 
     kept = []
     for _, same_mode in groupby(sorted(samples, key=lambda s: (_mode(s), size(s[0]))), _mode):
