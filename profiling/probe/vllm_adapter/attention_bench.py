@@ -13,6 +13,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroupSpec, KVCacheT
 from vllm.v1.worker.gpu import attn_utils
 
 from profiling.probe import batches, timing
+from profiling.probe.attention_sweep import CACHE_BYTES as CACHE_BYTES
 from profiling.probe.attention_sweep import AttentionSweep, fill_randomly
 from profiling.probe.bench import Json
 from profiling.probe.errors import ProbeError
