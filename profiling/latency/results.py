@@ -7,7 +7,7 @@ from datetime import UTC
 from pathlib import Path
 from typing import Any
 
-from django.db import transaction
+from django.db import connection, transaction
 
 from profiling.latency import formats
 from profiling.latency.errors import BadData, CannotAnswer
@@ -94,11 +94,24 @@ class Importer:
             shipped=self.shipped,
             **measured.model_dump(exclude={"signature", "model", "points"}),
         )
-        Measurement.objects.bulk_create(
-            Measurement(sweep=sweep, **point.model_dump()) for point in measured.points
-        )
+        _store_points(sweep, measured.points)
         self.new_sweeps += 1
         self.new_points += len(measured.points)
+
+
+def _store_points(sweep: Sweep, points: list[formats.Point]) -> None:
+    """Without model instances, which would take most of the time of a first start."""
+    rows = [
+        (sweep.id, json.dumps(p.at), p.median_ms, p.mean_ms, p.spread_ms, p.samples, False)
+        for p in points
+    ]
+    columns = "sweep_id, at, median_ms, mean_ms, spread_ms, samples, excluded"
+    with connection.cursor() as cursor:
+        cursor.executemany(
+            f"INSERT INTO {Measurement._meta.db_table} ({columns}) "
+            "VALUES (%s, %s, %s, %s, %s, %s, %s)",
+            rows,
+        )
 
 
 def _is_header(data: Any) -> bool:
