@@ -17,6 +17,7 @@ from profiling.latency.regression import Floats, Indices, held_out_error, non_ne
 Point = Mapping[str, Any]  # at, median_ms and, on the host's axis, mean_ms and samples
 
 HOST_FEATURES = ("requests", "tokens", "new_requests", "new_tokens")  # After the constant.
+LEAST_SHARE = 0.1  # Of a host cost's usual time. A time below it is no more exact for that.
 WORST_MISS = 3  # A fit that is off by this factor at a tenth of its own points is no answer.
 ATTAINABLE = 0.9  # The share of a peak rate that a good kernel reaches.
 
@@ -122,16 +123,21 @@ class HostFit:
 
         def solve(rows: Indices) -> Floats:
             # Noise is relative. Weighting by each noisy time itself would bias the fit low.
-            weights = np.sqrt(samples[rows])
-            first = non_negative_fit(features[rows], times[rows], weights / times[rows])
-            expected = np.maximum(features[rows] @ first, times[rows].min())
+            weights, least = np.sqrt(samples[rows]), LEAST_SHARE * np.median(times[rows])
+            noise = np.maximum(times[rows], least)
+            first = non_negative_fit(features[rows], times[rows], weights / noise)
+            expected = np.maximum(features[rows] @ first, noise.min())
             return non_negative_fit(features[rows], times[rows], weights / expected)
 
         def error(rows: Indices) -> float | None:
+            # As a share of all the time. With its furthest point held out a fit must extrapolate,
+            # which the whole fit need not, so such a point is left out as a curve's ends are.
+            ordered = np.sort(features[rows], axis=0)
+            inner = (features[rows] <= ordered[-2]).all(axis=1)
             return held_out_error(
                 times[rows],
                 lambda train, test: features[rows[test]] @ solve(rows[train]),
-                samples[rows],
+                samples[rows] * times[rows] * (inner if inner.any() else 1),
             )
 
         # A mode that was never seen takes the nearest one that was, the costlier on a tie.

@@ -109,7 +109,7 @@ def test_the_sweeps_of_several_runs_are_pooled(tiny):
     measure(tiny, fresh=True, run="again", slowdown=1.2)
     after = costing_for(tiny).step_costs(8192, 1024)
     assert after.body_ms == pytest.approx(1.1 * before.body_ms)
-    assert after.host_ms == pytest.approx(1.1 * before.host_ms)
+    assert after.host_ms == pytest.approx(1.2**0.5 * before.host_ms)  # the median pace
 
 
 def test_host_costs_come_from_one_cpu_the_one_that_last_ran_that_gpu(tiny):

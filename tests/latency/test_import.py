@@ -46,6 +46,7 @@ def test_a_file_saved_on_windows_is_read_alike(dooly, lines, tmp_path, encoding)
 )
 def test_one_bad_point_stores_nothing_from_any_file(dooly, lines, tmp_path, change, cause):
     good = write_lines(tmp_path / "good.jsonl", lines[:3])
+    lines.sort(key=lambda line: line.get("signature", {}).get("axis") == "host")
     lines[-1]["points"][0] |= change
     bad = write_lines(tmp_path / "bad.jsonl", lines)
     with pytest.raises(CommandError, match=f"bad.jsonl, line {len(lines)}: .*{cause}"):
