@@ -46,7 +46,7 @@ def _row(
         "predicted_gpu_ms": fmean(step.gpu_ms for step in steps),
         "predicted_attention_ms": fmean(step.attention_ms for step in steps),
     }
-    pairs = [_phases(step) for step in steps if step.recorded.host_ms and step.recorded.gpu_ms]
+    pairs = [_phases(step) for step in steps if step.recorded.host_ms]
     if pairs:
         row["phases"] = {
             phase: {
@@ -54,12 +54,13 @@ def _row(
                 "predicted_ms": fmean(pair[phase][1] for pair in pairs),
             }
             for phase in pairs[0]
+            if all(pair[phase][0] is not None for pair in pairs)
         }
     return row
 
 
 def _phases(step: TimedStep) -> Json:
-    """The measured and the predicted time of each phase."""
+    """The measured and the predicted time of each phase. The GPU's may not have been measured."""
     measured = step.recorded.host_ms or {}
     host = {phase: (measured[phase], step.host_ms[phase]) for phase in STEP_PHASES}
     return {**host, "gpu": (step.recorded.gpu_ms, step.gpu_span_ms)}

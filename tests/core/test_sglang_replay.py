@@ -1,4 +1,4 @@
-"""SGLang's recorded steps: our scheduler must give them, and our timer must know their kinds."""
+"""SGLang's recorded steps: the timer must tell their kinds from their rows."""
 
 from types import SimpleNamespace
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from simulation.core.simulator import simulate
-from simulation.validation import formats
+from simulation.validation import formats, step_kinds
 from simulation.validation.recordings import RecordedRun
 from simulation.validation.replay import replay
 from tests.core.helpers import batches, random_sglang_case, varied_costs
@@ -29,3 +29,12 @@ def test_timing_the_recorded_steps_finds_each_one_s_graph(seed):
     assert [step.gpu_ms for step in timed] == pytest.approx(logged["gpu_ms"])
     recorded, predicted = np.sum([step.charged_ms for step in timed], axis=0)
     assert predicted == pytest.approx(recorded, rel=0.01)
+
+
+def test_the_host_s_phases_are_compared_though_the_gpu_was_not_timed():
+    workload, settings = random_sglang_case(0)
+    host_ms = dict.fromkeys(formats.STEP_PHASES, 2.0)
+    step = formats.Step(scheduled_s=0, done_s=1, batch=[(0, 0, 1)], host_ms=host_ms)
+    deployment = SimpleNamespace(settings=settings, step_costs=varied_costs)
+    (kind,) = step_kinds.split(replay(RecordedRun(workload, {}, [step]), deployment))
+    assert {name: pair["measured_ms"] for name, pair in kind["phases"].items()} == host_ms
