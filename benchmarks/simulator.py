@@ -41,6 +41,7 @@ class Case:
     rate: float = RATE
     config: dict[str, Any] = field(default_factory=dict)
     shares_prefixes: bool = False
+    engine: str = "vllm"
 
     def workload(self) -> Workload:
         rng, size = np.random.default_rng(0), self.requests
@@ -74,6 +75,7 @@ CASES = [
         )
         for router in ("round_robin", "least_loaded", "prefix_affinity")
     ),
+    Case("Baseline on SGLang", 100_000, engine="sglang"),
 ]
 
 
@@ -86,7 +88,8 @@ def prepare(case: Case) -> tuple[Callable[[], int], Callable[[], int]]:
     from simulation.predict import predict
 
     prepare_database()
-    fields = {"model": MODEL, "gpu": "H100-SXM", "engine_args": {"max_model_len": MAX_MODEL_LEN}}
+    length = {"context_length" if case.engine == "sglang" else "max_model_len": MAX_MODEL_LEN}
+    fields = {"model": MODEL, "gpu": "H100-SXM", "engine": case.engine, "engine_args": length}
     config, workload = Config.model_validate(fields | case.config), case.workload()
     predict(config, Case("", 10).workload())
     deployment = resolve(config)
