@@ -18,6 +18,7 @@ Point = Mapping[str, Any]  # at, median_ms and, on the host's axis, mean_ms and 
 
 HOST_FEATURES = ("requests", "tokens", "new_requests", "new_tokens")  # After the constant.
 LEAST_SHARE = 0.1  # Of a host cost's usual time. A time below it is no more exact for that.
+REWEIGHTINGS = 4
 WORST_MISS = 3  # A fit that is off by this factor at a tenth of its own points is no answer.
 ATTAINABLE = 0.9  # The share of a peak rate that a good kernel reaches.
 
@@ -123,11 +124,12 @@ class HostFit:
 
         def solve(rows: Indices) -> Floats:
             # Noise is relative. Weighting by each noisy time itself would bias the fit low.
-            weights, least = np.sqrt(samples[rows]), LEAST_SHARE * np.median(times[rows])
-            noise = np.maximum(times[rows], least)
-            first = non_negative_fit(features[rows], times[rows], weights / noise)
-            expected = np.maximum(features[rows] @ first, noise.min())
-            return non_negative_fit(features[rows], times[rows], weights / expected)
+            weights, usual = np.sqrt(samples[rows]), np.median(times[rows])
+            expected = np.full(len(rows), usual)
+            for _ in range(REWEIGHTINGS):
+                found = non_negative_fit(features[rows], times[rows], weights / expected)
+                expected = np.maximum(features[rows] @ found, LEAST_SHARE * usual)
+            return found
 
         def error(rows: Indices) -> float | None:
             # As a share of all the time. With its furthest point held out a fit must extrapolate,

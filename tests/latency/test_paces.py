@@ -53,3 +53,11 @@ def test_one_time_near_zero_or_one_far_point_does_not_swamp_the_held_out_error()
     fit = HostFit(points)
     assert fit.held_out_error < 0.15
     assert fit.predict([{"requests": 20, "new_requests": 20}])[0] == pytest.approx(3, rel=0.1)
+
+
+def test_a_time_near_zero_weighs_no_more_than_the_others():
+    times = {30: 1.0, 50: 1e-4, 70: 1.1, 200: 1.1, 700: 1.4, 1300: 1.7}
+    fit = HostFit(
+        [{"at": {"new_tokens": n}, "mean_ms": ms, "samples": 1} for n, ms in times.items()]
+    )
+    assert fit.predict([{"new_tokens": 60}])[0] > 0.7
