@@ -149,10 +149,11 @@ def findings(columns: Sequence[Column], slo: Slo) -> Iterator[str]:
             "so the latencies do not compare with the others'."
         )
     yield from _ranking([column for column in ran if column not in partial])
-    hosts = {(each.result["config"]["engine"], each.result["host_cpu"]) for each in ran}
-    if all(len(set(side)) > 1 for side in zip(*hosts, strict=True)) and hosts:
+    if len({each.result["config"]["engine"] for each in ran}) > 1:
+        cpus = {each.result["host_cpu"] for each in ran}
         yield (
-            "The engines' host costs were measured on different CPUs, "
+            f"The engines' host costs {'were' if len(cpus) > 1 else 'may have been'} measured on "
+            f"different {'CPUs' if len(cpus) > 1 else 'machines'}, "
             "which may account for part of the difference between them."
         )
 
