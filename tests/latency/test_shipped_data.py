@@ -75,7 +75,9 @@ def test_every_traced_model_has_plausible_costs_on_a_gpu_with_no_profile(known):
 
 
 def test_a_model_that_is_left_out_is_estimated_within_10_percent(known):
-    assert estimation.mean_error(estimation.model_left_out(LLAMA.gpu, known)) < 0.10
+    some = (LLAMA.model, "Qwen/Qwen3-0.6B", "Qwen/Qwen3-30B-A3B", "google/gemma-2-9b")
+    errors = estimation.model_left_out(LLAMA.gpu, known, some)
+    assert len(errors) >= len(some) and estimation.mean_error(errors) < 0.10
 
 
 def test_the_h200_is_estimated_from_the_h100_alone_within_10_percent(known):

@@ -81,3 +81,18 @@ def test_the_kv_cache_is_predicted_within_five_percent(validation):
 def test_about_four_in_five_percentiles_lie_inside_their_bands(validation):
     for metric in METRICS:
         assert 0.75 <= validation["coverage"][metric]["inside"] <= 0.85
+
+
+def test_the_scores_are_within_their_limits(validation):
+    def within(score, ttft, tpot):
+        return score["ttft_ms"] <= ttft and score["tpot_ms"] <= tpot
+
+    assert within(validation["groups"]["reference"], 0.08, 0.05)
+    assert within(validation["groups"]["sglang"], 0.10, 0.06)
+    for each in validation["recordings"]:
+        assert each["group"] != "reference" or within(each["score"], 0.12, 0.08), each["name"]
+
+
+def test_the_faster_engine_is_picked_wherever_the_recordings_differ_by_a_tenth(validation):
+    clear = [pick for pick in validation["engine_picks"] if pick["clear"]]
+    assert len(clear) >= 5 and all(pick["same"] for pick in clear)
