@@ -205,7 +205,7 @@ def costing_for(configuration: Configuration) -> Costing:
 def _sustained_load(costing: Costing, max_tokens: int) -> SustainedLoad | None:
     if not (slowdown := costing.slowdown):
         return None
-    sizes, arithmetic_ms, products = np.arange(max_tokens + 1.0), 0.0, []
+    sizes, arithmetic_ms, products = np.arange(max_tokens + 1, dtype=float), 0.0, []
     for operation, origin in costing._coverage.parts():
         curve = origin.model
         if isinstance(curve, Curve) and operation.stage == "body" and operation.work.flops_per_unit:

@@ -4,20 +4,19 @@ from django.db import migrations, models
 
 
 class Migration(migrations.Migration):
-
     dependencies = [
-        ('simulation', '0001_initial'),
+        ("simulation", "0001_initial"),
     ]
 
     operations = [
         migrations.AddField(
-            model_name='comparison',
-            name='fingerprint',
-            field=models.CharField(blank=True, help_text='Of the costs it used.', max_length=64),
+            model_name="comparison",
+            name="fingerprint",
+            field=models.CharField(blank=True, help_text="Of the costs it used.", max_length=64),
         ),
         migrations.AddField(
-            model_name='simulation',
-            name='fingerprint',
-            field=models.CharField(blank=True, help_text='Of the costs it used.', max_length=64),
+            model_name="simulation",
+            name="fingerprint",
+            field=models.CharField(blank=True, help_text="Of the costs it used.", max_length=64),
         ),
     ]
