@@ -41,9 +41,11 @@ class Coverage:
             more = f" and {len(lacking) - 3} more" if len(lacking) > 3 else ""
             only_http = all(operation.stage in HTTP_STAGES for operation in lacking)
             engine = release(self.trace.engine)
+            only_attention = all(operation.signature.axis == "batch" for operation in lacking)
+            advice = "Choose another attention_backend, or measure" if only_attention else "Measure"
             raise CannotAnswer(
                 f"Nothing measured can stand for {names}{more} with {engine}. "
-                f"Measure them with: {self.configuration.profile_command()}",
+                f"{advice} them with: {self.configuration.profile_command()}",
                 "front_end" if only_http else "config",
             )
         return [part for part in self._parts if http or part.operation.stage not in HTTP_STAGES]

@@ -88,7 +88,7 @@ def test_signatures_and_points_are_searched_and_filtered():
     )
     assert found("signature/?suspect=off+the+curve") == []
     assert found("measurement/?suspect=any") == [row]
-    assert len(found("signature/?q=acme/tiny")) == Signature.objects.count()
+    assert len(found("signature/?q=acme/tiny")) == Signature.objects.exclude(traces=None).count()
 
 
 def test_every_signature_and_list_has_a_page():

@@ -17,6 +17,7 @@ def test_a_search_plots_its_front_and_a_click_opens_a_point_in_a_comparison(page
     page.get_by_label("Tensor parallel sizes").fill("1")
     page.get_by_label("Number of requests").fill("500")
     page.get_by_label("TRITON_ATTN").uncheck()
+    page.get_by_role("checkbox", name="H200-SXM").uncheck()
     page.get_by_label("H100-SXM, $ an hour").fill("2")
     search(page)
     expect(page.locator("#ranking tbody tr")).to_have_count(8)

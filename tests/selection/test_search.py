@@ -146,7 +146,7 @@ def test_the_search_finds_what_brute_force_finds(large, seed):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_no_simulation_beats_its_floor(seed):
-    engine = "vllm" if seed < 20 else "sglang"
+    engine, backend = ("vllm", None) if seed < 20 else ("sglang", "fa3")
     if engine == "sglang":
         fixtures.seed_sglang(WIDE, hidden=8192, layers=16)
     rng = random.Random(seed)
@@ -161,7 +161,9 @@ def test_no_simulation_beats_its_floor(seed):
             hash_block_tokens=192,
         )
     gpu, replicas = rng.choice(["H100-SXM", "L40S"]), rng.randint(1, 4)
-    config = Config(model=WIDE, gpu=gpu, engine=engine, replicas=replicas)
+    config = Config(
+        model=WIDE, gpu=gpu, engine=engine, replicas=replicas, attention_backend=backend
+    )
     run, floors = {"metrics": predict(config, workload).metrics}, Floors(workload)
     for name in FIGURES:
         assert floors.floor_ms(resolve(config), name) <= value(run, name), name

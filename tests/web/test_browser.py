@@ -60,6 +60,13 @@ def test_the_first_page_opens_on_three_backends_already_compared(page, server):
     expect(page).to_have_url(re.compile("/signatures/"))
 
 
+def test_the_first_pages_example_is_measured_on_sglang_too(page):
+    page.goto("/")
+    page.get_by_role("button", name="+ SGLang").click()
+    expect(page.locator(".compare .source")).to_have_text(["measured"] * 4)
+    expect(page.locator("#reuse .notes li").last).to_contain_text("with vLLM 0.26.0")
+
+
 def test_changing_the_gpu_updates_the_result_in_place(page):
     page.goto("/")
     before = numbers(page, "TPOT p50")
