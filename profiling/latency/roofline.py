@@ -56,9 +56,12 @@ def attention_rates(signature: SignatureFields, gpu: Hardware) -> tuple[float, f
     """The least milliseconds to read one cached token, and to score and sum one query-key pair."""
     dims, fp8 = signature.dims, signature.attrs.get("kv_cache_dtype") == "fp8"
     key_bytes = 2 * dims["num_kv_heads"] * dims["head_size"] * (1 if fp8 else 2)
-    pair_flops = 4 * dims["num_heads"] * dims["head_size"]
     peak = (fp8 and gpu.fp8_flops_per_s) or gpu.flops_per_s
-    return key_bytes * 1e3 / gpu.bandwidth_bytes_per_s, pair_flops * 1e3 / peak
+    return key_bytes * 1e3 / gpu.bandwidth_bytes_per_s, _pair_flops(signature) * 1e3 / peak
+
+
+def _pair_flops(signature: SignatureFields) -> int:
+    return int(4 * signature.dims["num_heads"] * signature.dims["head_size"])
 
 
 def times_at(subject: Subject, points: Sequence[At], gpu: Hardware, least: bool = False) -> Times:
@@ -70,6 +73,8 @@ def times_at(subject: Subject, points: Sequence[At], gpu: Hardware, least: bool 
     window = signature.dims.get("window") or np.inf
     keys, pairs, tokens = np.array([_attended(at["batch"], window) for at in points]).T
     ms_per_key, ms_per_pair = attention_rates(signature, gpu)
+    if not least:  # A prefill on an fp8 cache was measured to be no faster than on a 16-bit one.
+        ms_per_pair = _pair_flops(signature) * 1e3 / gpu.flops_per_s
     query_bytes = 2 * 2 * signature.dims["num_heads"] * signature.dims["head_size"]  # In and out.
     queries_ms = tokens * query_bytes * 1e3 / gpu.bandwidth_bytes_per_s
     return Times(keys * ms_per_key + queries_ms, pairs * ms_per_pair)
