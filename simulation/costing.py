@@ -90,6 +90,8 @@ class Costing:
         self.gpu, self.trace = coverage.gpu, coverage.trace
         origins = [part.origin for part in coverage.parts()]
         self.host_cpu = " and ".join(dict.fromkeys(o.host_cpu for o in origins if o.host_cpu))
+        on_host = [o.pool for o in origins if o.host_cpu and o.pool]
+        self.has_own_host = any(not sweep.shipped for pool in on_host for sweep in pool.sweeps)
         self.sampler_bytes_per_request = float(
             max(origin.facts.get("peak_bytes_per_request") or 0 for origin in origins)
         )
@@ -128,7 +130,7 @@ class Costing:
                 continue
             if isinstance(model, HostFit):
                 features = usage.host_features[PHASES.index(operation.stage)]
-                ms, inside = (features * model.coefficients).sum(axis=1), model.covers_mode
+                ms, inside = (features * model.coefficients).sum(axis=1), model.covers(features)
             else:
                 steps = (
                     usage.steps_by_tokens if operation.stage == "body" else usage.steps_by_requests
@@ -176,7 +178,7 @@ class Costing:
         if any(_guesses_an_fp8_cache(each.part) for each in spent):
             yield (
                 "Attention on an fp8 KV cache was not measured for this model. If its estimate "
-                "comes from a 16-bit cache, it assumes up to twice the speed, which is a best case."
+                "comes from a 16-bit cache, it halves the time to read it, which is a best case."
             )
         if any(each.part.operation.signature.op == "cutlass_scaled_mm" for each in spent):
             yield (

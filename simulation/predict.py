@@ -26,6 +26,7 @@ REQUEST_COLUMNS = ("ttft_ms", "tpot_ms", "e2e_ms")
 QUICK_EFFORT = 10_000_000
 MOST_EFFORT = 20_000_000_000
 BAND_REPLICAS = 16
+HOST_BOUND = 0.25
 LEAST_USUAL_CHUNK = 2048
 
 Progress = Callable[[float], None]
@@ -56,10 +57,10 @@ class Prediction:
             "time_shares": shares,
             "launch_command": deployment.launch_command,
             "signatures": self.report.signatures,
-            "warnings": [*deployment.warnings, *self._run_warnings(), *self.report.warnings],
+            "warnings": [*deployment.warnings, *self._run_warnings(shares), *self.report.warnings],
         }
 
-    def _run_warnings(self) -> Iterator[str]:
+    def _run_warnings(self, shares: dict[str, float]) -> Iterator[str]:
         if rejected := self.metrics["rejected"]:
             yield (
                 f"{rejected:,} of {len(self.result.rejected):,} requests were rejected as too "
@@ -71,6 +72,13 @@ class Prediction:
             yield (
                 "Requests in flight were still rising when the last one arrived, "
                 "so a longer run at this rate may be slower."
+            )
+        if shares["host"] > HOST_BOUND and not self.deployment.costing.has_own_host:
+            command = self.deployment.costing.configuration.profile_command()
+            yield (
+                f"The GPU waits for the host {shares['host']:.0%} of the time. Machines with the "
+                "same CPU can differ in speed by a factor of two, which the error band leaves "
+                f"out. Measure yours with: {command} --fresh --only 'host_*'"
             )
 
     def request_times(self) -> NDArray[np.float64]:

@@ -17,6 +17,8 @@ from profiling.latency.regression import Floats, Indices, held_out_error, non_ne
 Point = Mapping[str, Any]  # at, median_ms and, on the host's axis, mean_ms and samples
 
 HOST_FEATURES = ("requests", "tokens", "new_requests", "new_tokens")  # After the constant.
+_TOKENS = 1 + HOST_FEATURES.index("tokens")
+FAR_SMALLER = 8
 LEAST_SHARE = 0.1  # Of a host cost's usual time. A time below it is no more exact for that.
 REWEIGHTINGS = 4
 WORST_MISS = 3  # A fit that is off by this factor at a tenth of its own points is no answer.
@@ -121,6 +123,7 @@ class HostFit:
         modes = [point["at"].get("mode") for point in points]
         own = [np.flatnonzero([mode in (name, None) for mode in modes]) for name in MODES]
         self.covers_mode = np.array([len(rows) > 0 for rows in own])
+        self._fewest_tokens = np.array([min(features[rows, _TOKENS], default=0) for rows in own])
 
         def solve(rows: Indices) -> Floats:
             # Noise is relative. Weighting by each noisy time itself would bias the fit low.
@@ -148,6 +151,14 @@ class HostFit:
         self.coefficients = np.array([solve(own[mode]) for mode in nearest])
         distinct = {rows.tobytes(): rows for rows in own if len(rows) > 1}.values()
         self._errors = [partial(error, rows) for rows in distinct]
+
+    def covers(self, totals: Floats) -> NDArray[np.bool_]:
+        """For each mode, given the sum of each feature over some steps.
+
+        Large steps say little of far smaller ones, as prefills with no graph do of a decode.
+        """
+        far_smaller = totals[:, _TOKENS] * FAR_SMALLER < totals[:, 0] * self._fewest_tokens
+        return np.asarray(self.covers_mode & ~far_smaller)
 
     @cached_property
     def held_out_error(self) -> float | None:

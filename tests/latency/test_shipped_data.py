@@ -94,3 +94,29 @@ def test_all_of_the_shipped_suite_that_the_engine_runs_is_measured(known, gpu):
     assert not [
         t for t in make_plan(runnable).tasks.values() if t.operation.stage in ("body", "head")
     ]
+
+
+def served(input_tokens, output_tokens, model=LLAMA.model, **config):
+    request = {"arrival_s": 0, "input_tokens": input_tokens, "output_tokens": output_tokens}
+    workload = WorkloadSpec.model_validate({"requests": [request]}).build()
+    return predict(Config(model=model, gpu=LLAMA.gpu, **config), workload).as_json()
+
+
+def test_results_that_rest_on_little_say_so(known):
+    no_graph = served(32, 64, engine="sglang", engine_args={"disable_decode_cuda_graph": True})
+    assert (served(32, 64, engine="sglang")["source"], no_graph["source"]) == (
+        "measured",
+        "estimated",
+    )
+
+    eager, usual = (served(32, 64, engine_args={"enforce_eager": on}) for on in (True, False))
+    assert ["factor of two" in " ".join(r["warnings"]) for r in (eager, usual)] == [True, False]
+
+
+def test_an_unmeasured_fp8_cache_does_not_speed_up_a_long_prefill(known):
+    plain, fp8 = (
+        served(100_000, 1, engine="sglang", engine_args={"kv_cache_dtype": dtype})
+        for dtype in ("auto", "fp8_e4m3")
+    )
+    assert fp8["source"] == "estimated"
+    assert fp8["metrics"]["ttft_ms"]["p50"] > 0.92 * plain["metrics"]["ttft_ms"]["p50"]
