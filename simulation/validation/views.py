@@ -37,6 +37,7 @@ def overview(request: HttpRequest) -> HttpResponse:
         "picks": picks,
         "clear_picks": clear,
         "picked_right": sum(each["same"] for each in clear),
+        "picked_models": len({each["model"] for each in clear}),
         "clear_gap": CLEAR_GAP,
         "figures": charts.agreement(series),
         "rankings": [{**each, "metric": METRICS[each["metric"]]} for each in accuracy["rankings"]],
