@@ -210,8 +210,7 @@ def assumptions(ran: Sequence[Column]) -> list[str]:
         text = (
             f"{release(config['engine'], config['engine_version'])}, "
             f"timed {seen[config['front_end']]}, "
-            f"on a host with the CPU {column.result['host_cpu']}. "
-            "A slower machine with that CPU can double the time of short prefills."
+            f"on a host with the CPU {column.result['host_cpu']}."
         )
         groups.setdefault(text, []).append(column)
     if len(groups) == 1:
