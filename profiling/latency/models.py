@@ -140,7 +140,8 @@ class ServedModel(models.Model):
             for operation in record.operations
             for settings in combinations({name: choices[name] for name in operation.varies_with})
         ]
-        trace.signatures.set(Signature.store(listed))
+        # Finding the difference takes a join, which on stale statistics is slow in PostgreSQL.
+        trace.signatures.set(Signature.store(listed), clear=True)
         self.status, self.error = self.Status.TRACED, ""
         if auto_dtype and record.engine == VLLM.name:
             self.default_dtype = record.dtype
