@@ -27,10 +27,9 @@ class Slo(Input):
                 yield metric, statistic, limit
 
     def is_met(self, metrics: Mapping[str, Any]) -> bool | None:
-        """None when there is no bound. A rejected request fails any bound, and so does overload."""
+        """None when there is no bound. A rejected request fails any bound."""
         held = [(metrics[metric][name] or 0) <= limit for metric, name, limit in self.bounds()]
-        is_steady = not (metrics["rejected"] or metrics.get("overloaded"))
-        return all(held) and is_steady if held else None
+        return all(held) and not metrics["rejected"] if held else None
 
     def __str__(self) -> str:
         return " and ".join(

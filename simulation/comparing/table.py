@@ -125,11 +125,7 @@ def is_near_limit(column: Column, slo: Slo) -> bool:
         for metric, statistic, limit in slo.bounds()
         if (value := column.metrics.get(metric, {}).get(statistic))
     ]
-    return bool(margins) and abs(min(margins)) < 1 and not _fails_anyway(column)
-
-
-def _fails_anyway(column: Column) -> bool:
-    return bool(column.metrics["rejected"] or column.metrics["overloaded"])
+    return bool(margins) and abs(min(margins)) < 1 and not column.metrics["rejected"]
 
 
 def findings(columns: Sequence[Column], slo: Slo) -> Iterator[str]:

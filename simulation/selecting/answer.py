@@ -57,7 +57,7 @@ def _why_it_fails(candidate: Candidate, ranking: Ranking) -> str:
     if rejected := candidate.shortfall.rejected:
         return verdict.too_long(rejected, longest_request(candidate.deployment.settings))
     overload = "It is overloaded. " if candidate.metrics["overloaded"] else ""
-    return (overload + verdict.misses(candidate.metrics, ranking.spec.slo)).strip()
+    return overload + verdict.misses(candidate.metrics, ranking.spec.slo)
 
 
 def _why_it_lost(candidate: Candidate, ranking: Ranking) -> str | None:

@@ -15,11 +15,10 @@ class Shortfall(NamedTuple):
 
     rejected: int
     ratio: float  # The largest of the bounded figures, each divided by its bound.
-    overloaded: bool = False  # Its queue grows, so a longer run would break any bound.
 
     @property
     def passes(self) -> bool:
-        return not self.rejected and self.ratio <= 1 and not self.overloaded
+        return not self.rejected and self.ratio <= 1
 
 
 def latency(metrics: Metrics, name: str) -> float:
@@ -39,8 +38,7 @@ def limits(slo: Slo) -> dict[str, float]:
 
 def shortfall(metrics: Metrics, slo: Slo) -> Shortfall:
     ratios = (latency(metrics, name) / limit for name, limit in limits(slo).items())
-    overloaded = bool(limits(slo) and metrics.get("overloaded"))
-    return Shortfall(metrics["rejected"], max(ratios, default=0.0), overloaded)
+    return Shortfall(metrics["rejected"], max(ratios, default=0.0))
 
 
 def band(bands: Mapping[str, float], name: str) -> float:
@@ -62,7 +60,7 @@ def near_limit(metrics: Metrics, slo: Slo) -> bool | None:
     if not (bands := metrics["error_band"]):
         return None
     bottom, top = (ratio_at_edge(metrics, slo, bands, side) for side in (-1, 1))
-    return bottom <= 1 < top and not (metrics["rejected"] or metrics.get("overloaded"))
+    return bottom <= 1 < top and not metrics["rejected"]
 
 
 def keeps_up(metrics: Metrics, slo: Slo) -> bool:

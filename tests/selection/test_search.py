@@ -128,7 +128,7 @@ def test_the_search_finds_what_brute_force_finds(large, seed):
     def points(some):
         return {(value(run, "cost"), value(run, answer["pareto_metric"])) for run in some}
 
-    passing = [run for run in runs if miss(run) <= (0, 1) and not run["metrics"]["overloaded"]]
+    passing = [run for run in runs if miss(run) <= (0, 1)]
     assert sum(each["meets_slo"] for each in answer["candidates"]) == len(passing)
     if passing:
         assert value(answer["best"], objective) == min(value(run, objective) for run in passing)

@@ -103,9 +103,7 @@ def test_an_overloaded_configuration_is_not_recommended_as_the_cheapest(api):
     configs = ONE_BY_ONE, config(replicas=4), config(replicas=8)
     answer = compared(api, *configs, workload=workload, slo={"tpot_ms": {"p50": 1000}})
     verdict, caveat, *_ = table.findings(*table_of(answer))
-    assert verdict.startswith("B and C meet") and "Cheapest of these: B" in verdict
-    first = answer["results"][0]
-    assert first["metrics"]["tpot_ms"]["p50"] < 1000 and first["meets_slo"] is False
+    assert verdict.startswith("A, B and C meet") and "Cheapest that keeps up: B" in verdict
     assert caveat.startswith("A is overloaded")
 
 
