@@ -83,6 +83,12 @@ class ServedModel(models.Model):
 
     name = models.CharField(max_length=200, unique=True)
     config = models.JSONField(help_text="The model's config.json.")
+    generation_config = models.JSONField(
+        default=dict, blank=True, help_text="The sampling settings of its generation_config.json."
+    )
+    weight_format = models.CharField(
+        max_length=20, blank=True, help_text="How its weights are stored, where no file says."
+    )
     status = models.CharField(max_length=10, choices=Status, default=Status.PENDING)
     error = models.TextField(blank=True, help_text="Why it could not be traced.")
     refusals = models.JSONField(
