@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from django.db.migrations.executor import MigrationExecutor
 
 from dooly_web.errors import REFUSALS, describe
 from profiling.latency import shipped
+from simulation.comparing.keeping import keep_earlier
 
 
 def prepare_database() -> None:
@@ -23,6 +25,7 @@ def prepare_database() -> None:
             executor = MigrationExecutor(connection)
             if executor.migration_plan(executor.loader.graph.leaf_nodes()):
                 call_command("migrate", interactive=False, verbosity=0)
+            keep_earlier(partial(print, file=sys.stderr))
             shipped.load()
         except DatabaseError as error:
             name = connection.settings_dict["NAME"]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from django.conf import settings
 from django.db import models
+from django.db.models.functions import Length
 from django.urls import reverse
 from django.utils import timezone
 
@@ -16,6 +17,8 @@ from simulation.config import Config
 from simulation.predict import Progress, ensure_traces, predict, request_rows
 from simulation.specs import ComparisonSpec, SimulationSpec
 from simulation.staleness import fingerprint
+
+MOST_UNNAMED_BYTES = 256 * 2**20  # Of details, besides those of the newest comparison.
 
 
 class Work(models.Model):
@@ -76,6 +79,9 @@ class Work(models.Model):
             setattr(self, name, value)
         return changes
 
+    def save_parts(self) -> None:
+        """Save what `finish` left for other tables, in the transaction that saves its fields."""
+
     def as_json(self) -> dict[str, Any]:
         state = {
             "id": str(self.id),
@@ -132,14 +138,36 @@ class Comparison(Work):
         return ComparisonSpec.model_validate(self.spec)
 
     def compute(self, progress: Progress | None = None) -> dict[str, Any]:
-        result, plots = compare(self.parsed_spec(), progress)
-        return {"result": result, "plots": plots}
+        spec = self.parsed_spec()
+        self._details: list[bytes | None] = []
+        result, plots = compare(spec, progress, self._details)
+        return {"result": result, "plots": plots, "load": sweep_loads(spec) if self.name else None}
 
-    def load_curves(self) -> list[Any]:
-        if self.load is None:
-            self.load = sweep_loads(self.parsed_spec())
-            Comparison.objects.filter(id=self.id).update(load=self.load)
-        return self.load
+    def save_parts(self) -> None:
+        """One with no name has details too: it may get a name after the data has changed."""
+        self.details.all().delete()
+        unnamed = Details.objects.filter(comparison__name="").order_by("-id")
+        total = 0
+        for key, size in list(unnamed.exclude(data=None).values_list("id", Length("data"))):
+            if (total := total + size) > MOST_UNNAMED_BYTES:
+                unnamed.filter(id__lte=key).delete()
+                break
+        for index, data in enumerate(self._details):
+            self.details.create(index=index, data=data)
 
     def as_json(self) -> dict[str, Any]:
         return {"name": self.name, "url": self.get_absolute_url(), **super().as_json()}
+
+
+class Details(models.Model):
+    """Every request and the first steps of one configuration of a comparison."""
+
+    comparison = models.ForeignKey(Comparison, models.CASCADE, related_name="details")
+    index = models.PositiveSmallIntegerField(help_text="Of the configuration.")
+    data = models.BinaryField(null=True, help_text="Null if it was refused, or they are lost.")
+
+    class Meta:
+        constraints = [models.UniqueConstraint("comparison", "index", name="details_of_a_config")]
+
+    def __str__(self) -> str:
+        return f"Details {self.index} of {self.comparison_id}"

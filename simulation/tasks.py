@@ -10,7 +10,8 @@ from django.db import transaction
 from django.utils import timezone
 
 from dooly_web.errors import REFUSALS, describe
-from simulation.models import Comparison, Work
+from simulation.comparing.keeping import keep
+from simulation.models import Comparison, Details, Work
 
 KEEP_UNNAMED = timedelta(days=7)
 PROGRESS_INTERVAL_S = 0.3
@@ -34,6 +35,14 @@ def cancel(work: Work) -> None:
     work.refresh_from_db()
 
 
+def keep_if_named(comparison: Comparison) -> None:
+    named = Comparison.objects.filter(id=comparison.id).exclude(name="").first()
+    if named and named.status == Work.Status.EXPIRED:
+        queue(named)
+    elif named and named.status == Work.Status.DONE:
+        keep(named)
+
+
 @shared_task
 def run_queued(label: str, work_id: str) -> None:
     # Every write depends on the status, so a second delivery does nothing and a cancel is final.
@@ -52,7 +61,12 @@ def run_queued(label: str, work_id: str) -> None:
 
     try:
         if work := running.first():
-            running.update(**work.finish(report))
+            changes = work.finish(report)
+            with transaction.atomic():
+                if running.update(**changes):
+                    work.save_parts()
+            if isinstance(work, Comparison):
+                keep_if_named(work)  # It may have got its name meanwhile.
     except Cancelled:
         return
     except REFUSALS as error:
@@ -79,3 +93,4 @@ def clean_up() -> None:
             model.objects.filter(**old).exclude(status__in=Work.UNFINISHED).only("id").delete()
     unnamed = Comparison.objects.filter(**old, name="", status=Work.Status.DONE)
     unnamed.update(status=Work.Status.EXPIRED, progress=0, result=None, plots=None, load=None)
+    Details.objects.filter(comparison__status=Work.Status.EXPIRED).delete()

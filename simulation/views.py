@@ -12,13 +12,12 @@ from django.urls import reverse
 from django.views.decorators.http import require_safe
 
 from dooly_web.access import admits_guest, may_change, owner_of
-from dooly_web.errors import BadInput
 from profiling.latency import snapshot
 from profiling.latency.configuration import DTYPES, SAMPLINGS
 from profiling.latency.engines import ENGINES, Engine
 from profiling.latency.models import Gpu, Trace
 from simulation import checking, tasks
-from simulation.comparing import charts, reuse, table
+from simulation.comparing import charts, keeping, reuse, table
 from simulation.comparing.columns import columns_of
 from simulation.config import Config
 from simulation.core.metrics import STATISTICS
@@ -26,6 +25,7 @@ from simulation.core.simulator import ROUTERS
 from simulation.example import example
 from simulation.models import Comparison, Work
 from simulation.specs import MOST_CONFIGS
+from simulation.workloads.models import Upload
 from simulation.workloads.synthetic import DEFAULT_RATE, PARAMETERS, PRESETS, Synthetic
 
 MOST_REQUESTS_SHOWN = 20
@@ -53,13 +53,11 @@ def results(request: HttpRequest, id: UUID) -> HttpResponse:
 @require_safe
 def load(request: HttpRequest, id: UUID) -> HttpResponse:
     found = get_object_or_404(Comparison, id=id, status=Work.Status.DONE)
-    try:
-        curves = found.load_curves()
-    except BadInput as error:
-        return render(request, "simulation/load.html", {"problem": str(error)})
+    curves, warnings = keeping.load_curves(found)
     columns, slo = columns_of(found), found.parsed_spec().slo
     context = {
         "slo": str(slo),
+        "problem": " ".join(warnings),
         "curves": [(c, curve) for c, curve in zip(columns, curves, strict=True) if curve],
         "charts": charts.against_load(columns, curves, slo),
     }
@@ -74,11 +72,12 @@ def saved(request: HttpRequest) -> HttpResponse:
     return render(request, "simulation/saved.html", {"page": page, "rows": rows})
 
 
-def workload_form() -> tuple[dict[str, Any], dict[str, Any]]:
+def workload_form(workload: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """What the fields of a workload, an SLO and prices need: in `form`, and in `choices`."""
     form = {
         "syntheticDefaults": Synthetic(rate=DEFAULT_RATE).as_json(),
         "presets": PRESETS,
+        "uploadIsDeleted": "id" in workload and not Upload.objects.filter(id=workload["id"]),
         "distributions": {name: needed + other for name, (needed, other) in PARAMETERS.items()},
         "prices": dict(Gpu.objects.values_list("name", "price_per_hour")),
     }
@@ -87,7 +86,7 @@ def workload_form() -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _page(request: HttpRequest, shown: Comparison) -> HttpResponse:
-    form, choices = workload_form()
+    form, choices = workload_form(shown.spec["workload"])
     engines = [_engine_form(engine) for engine in ENGINES.values()]
     form |= {
         "spec": shown.spec,

@@ -134,6 +134,7 @@ class LoadCurve(BaseModel):
 
 class LoadCurves(BaseModel):
     results: list[LoadCurve | None]
+    warnings: list[str]
 
 
 class Check(BaseModel):

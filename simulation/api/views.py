@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
+from django.db import transaction
 from django.db.models import QuerySet
 from django.http import Http404, StreamingHttpResponse
 from drf_spectacular.types import OpenApiTypes
@@ -18,6 +19,7 @@ from dooly_web.access import MayUse, OwnerMayChange, owner_of
 from profiling.latency.errors import TraceNeeded
 from simulation import checking, tasks
 from simulation.api import answers
+from simulation.comparing import keeping
 from simulation.comparing.exports import EXPORTS
 from simulation.config import Config
 from simulation.deployment import resolve
@@ -62,7 +64,9 @@ class WorkViewSet(mixins.ListModelMixin, mixins.DestroyModelMixin, GenericViewSe
         work.owner = owner_of(self.request)
         if quick:
             work.finish()
-            work.save(force_insert=True)
+            with transaction.atomic():
+                work.save(force_insert=True)
+                work.save_parts()
         else:
             tasks.queue(work)
         location = {"Location": f"{self.request.path}{work.id}/"}
@@ -127,13 +131,15 @@ class ComparisonViewSet(WorkViewSet):
         comparison = self.get_object()
         comparison.name = Renaming.model_validate(request.data).name.strip()
         comparison.save(update_fields=["name"])
-        return Response(comparison.as_json())
+        tasks.keep_if_named(comparison)
+        return Response(self.get_object().as_json())
 
     @extend_schema(responses={200: answers.LoadCurves, 409: answers.Error})
     @action(detail=True)
     def load(self, request: Request, pk: str) -> Response:
         """Latency against load, and the highest rate that meets the SLO."""
-        return Response({"results": self._done().load_curves()})
+        curves, warnings = keeping.load_curves(self._done())
+        return Response({"results": curves, "warnings": warnings})
 
     @extend_schema(
         parameters=[OpenApiParameter("file", location="path", enum=list(EXPORTS))],

@@ -1,4 +1,4 @@
-"""A comparison as files. Requests and steps are too many to store, so they are run again."""
+"""A comparison as files."""
 
 import csv
 import io
@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from dooly_web.errors import BadInput
+from simulation.comparing import keeping
 from simulation.comparing.columns import Column, columns_of
-from simulation.comparing.sampling import opening
-from simulation.core.costs import MODES
+from simulation.comparing.details import REQUEST_INPUTS, STEP_COUNTS, Table, unpack
+from simulation.comparing.run import PERCENTILES
 from simulation.core.metrics import STATISTICS
-from simulation.core.result import StepLog
-from simulation.core.workload import Workload
 from simulation.models import Comparison
-from simulation.predict import REQUEST_COLUMNS, Prediction, predict, request_rows
+from simulation.predict import REQUEST_COLUMNS, request_rows
 from simulation.slo import METRICS
 
-TRACE_EFFORT = 1_000_000
-TRACE_STEPS = 30_000
+NOT_KEPT = (
+    "Its requests and steps were not stored when it ran, and cannot be reproduced, because the "
+    "predictions have changed or its workload is gone. Its summary and charts are as they were."
+)
 SETTINGS = ("model", "gpu", "attention_backend", "tensor_parallel_size", "replicas", "front_end")
 ENGINE = ("engine", "engine_version")
 TOTALS = (
@@ -52,20 +52,34 @@ def _inert(cell: Any) -> Any:
 
 
 def requests_csv(comparison: Comparison) -> Iterator[str]:
-    workload = comparison.parsed_spec().workload.build()
-    tables = []
-    for column in filter(lambda column: column.metrics, columns_of(comparison)):
-        prediction = _again(column, workload)
-        tables.append((column.letter, prediction.result.arrival_s, prediction.request_times()))
+    names = (*REQUEST_INPUTS, *REQUEST_COLUMNS)
+    ran = {column.letter: stored for column, stored in _details(comparison) if column.metrics}
 
     def rows() -> Iterator[Sequence[Any]]:
-        yield ["config", "request", "arrival_s", "input_tokens", "output_tokens", *REQUEST_COLUMNS]
-        for letter, arrivals, times in tables:
-            given = zip(arrivals, workload.input_tokens, workload.output_tokens, strict=True)
-            for index, (request, row) in enumerate(zip(given, request_rows(times), strict=True)):
-                yield [letter, index, *request, *row.values()]
+        note = [] if all(ran.values()) else ["note"]
+        yield ["config", "request", *names, *note]
+        for letter, stored in ran.items():
+            if not stored:
+                yield [letter, None, *(None for _ in names), NOT_KEPT]
+                continue
+            requests = unpack(stored, "requests")
+            given = zip(*(requests[name] for name in REQUEST_INPUTS), strict=True)
+            for index, (request, times) in enumerate(zip(given, _times(requests), strict=True)):
+                yield [letter, index, *request, *times.values(), *(None for _ in note)]
 
     return _csv(rows())
+
+
+def _details(comparison: Comparison) -> list[tuple[Column, bytes | None]]:
+    return [(each, keeping.details(comparison, each.index)) for each in columns_of(comparison)]
+
+
+def _times(requests: Table) -> Iterator[dict[str, float | None]]:
+    return request_rows(np.column_stack([requests[name] for name in REQUEST_COLUMNS]))
+
+
+def _not_kept(found: Iterable[tuple[Column, bytes | None]]) -> list[str]:
+    return [f"{each.letter}: {NOT_KEPT}" for each, stored in found if each.metrics and not stored]
 
 
 def _csv(rows: Iterable[Sequence[Any]]) -> Iterator[str]:
@@ -77,18 +91,22 @@ def _csv(rows: Iterable[Sequence[Any]]) -> Iterator[str]:
 
 
 def results_json(comparison: Comparison) -> Iterator[str]:
-    """The API's answer with the spec, and `requests` in each result."""
-    workload = comparison.parsed_spec().workload.build()
-    columns = columns_of(comparison)
-    times = [_again(c, workload).request_times() if c.metrics else np.empty(0) for c in columns]
+    """The API's answer with the spec, what the charts draw, and `requests` in each result."""
+    found = _details(comparison)
     head = comparison.as_json() | {"spec": comparison.spec}
+    head["warnings"] = [*head["warnings"], *_not_kept(found)]
+    head["charts"] = {
+        "percentiles": PERCENTILES,
+        "plots": comparison.plots,
+        "load": comparison.load,
+    }
     del head["results"]
 
     def parts() -> Iterator[str]:
         yield json.dumps(head)[:-1] + ', "results": ['
-        for column in columns:
+        for column, stored in found:
             yield ", " * bool(column.index) + json.dumps(column.result)[:-1] + ', "requests": ['
-            rows, separator = request_rows(times[column.index]), ""
+            rows, separator = _times(unpack(stored, "requests")) if stored else iter(()), ""
             while batch := list(islice(rows, 5000)):
                 yield separator + json.dumps(batch)[1:-1]
                 separator = ", "
@@ -100,48 +118,30 @@ def results_json(comparison: Comparison) -> Iterator[str]:
 
 def steps_json(comparison: Comparison) -> Iterator[str]:
     """The first steps of each configuration's first replica, in the format that Perfetto opens."""
-    workload = comparison.parsed_spec().workload.build()
-    events: list[dict[str, Any]] = []
-    for column in filter(lambda column: column.metrics, columns_of(comparison)):
-        start = opening(workload, column.config, TRACE_EFFORT)
-        if len(start) == len(workload):
-            prediction, until_s = _again(column, workload, log_steps=True), np.inf
-        else:
-            prediction = predict(column.config, start, log_steps=True)
-            until_s = prediction.result.arrival_s.max()  # Later steps would lack later requests.
-        for log in prediction.result.step_logs[:1]:
-            events += _events(column, log, until_s)
-    return iter([json.dumps({"displayTimeUnit": "ms", "traceEvents": events})])
+    found = _details(comparison)
+    events = [
+        event
+        for column, stored in found
+        if column.metrics
+        for event in _events(column, unpack(stored, "steps") if stored else {})
+    ]
+    trace = {"displayTimeUnit": "ms", "traceEvents": events}
+    return iter([json.dumps(trace | {"otherData": {"warnings": _not_kept(found)}})])
 
 
-def _events(column: Column, log: StepLog, until_s: float) -> Iterator[dict[str, Any]]:
+def _events(column: Column, steps: Table) -> Iterator[dict[str, Any]]:
     process = {"pid": column.index + 1}
     yield {"ph": "M", "name": "process_name", "args": {"name": column.name}, **process}
-    tracks = (("Host", "scheduled_s", "launched_s"), ("GPU", "gpu_start_s", "gpu_end_s"))
+    tracks = (("Host", "scheduled_us", "launched_us"), ("GPU", "gpu_start_us", "gpu_end_us"))
     for thread, (name, _, _) in enumerate(tracks, 1):
         yield {"ph": "M", "name": "thread_name", "tid": thread, "args": {"name": name}, **process}
-    steps = log.steps[: max(np.searchsorted(log.steps["scheduled_s"], until_s, "right"), 1)]
-    for values in steps[:TRACE_STEPS].tolist():
-        step = dict(zip(steps.dtype.names or (), values, strict=True))
-        details = {key: step[key] for key in ("requests", "tokens", "waiting", "used_blocks")}
-        details["graph"] = MODES[step["mode"]]
+    for values in zip(*(each.tolist() for each in steps.values()), strict=True):
+        step = dict(zip(steps, values, strict=True))
+        details = {key: step[key] for key in STEP_COUNTS} | {"graph": step["graph"].decode()}
         name = "decode" if step["tokens"] == step["requests"] else "prefill"
         for thread, (_, start, end) in enumerate(tracks, 1):
-            begins, ends = round(step[start] * 1e6), round(step[end] * 1e6)
-            span = {"tid": thread, "ts": begins, "dur": ends - begins, "args": details}
-            yield {"ph": "X", "name": name, **span, **process}
-
-
-def _again(column: Column, workload: Workload, *, log_steps: bool = False) -> Prediction:
-    prediction = predict(column.config, workload, log_steps=log_steps)
-    for metric in REQUEST_COLUMNS:
-        then, now = column.metrics[metric]["mean"], prediction.metrics[metric]["mean"]
-        if not np.isclose(then or 0, now or 0, rtol=1e-9):
-            raise BadInput(
-                "The latency data has changed since this comparison ran, so its requests cannot "
-                "be reproduced. Run it again, and export that."
-            )
-    return prediction
+            span = {"ts": step[start], "dur": step[end] - step[start], "args": details}
+            yield {"ph": "X", "name": name, "tid": thread, **span, **process}
 
 
 # By file name: the media type, and what writes it.

@@ -6,6 +6,7 @@ import numpy as np
 
 from dooly_web.errors import describe
 from profiling.latency.errors import CannotAnswer
+from simulation.comparing.details import details_of
 from simulation.predict import REQUEST_COLUMNS, Prediction, Progress, ensure_traces, predict
 from simulation.specs import ComparisonSpec
 
@@ -14,8 +15,13 @@ PERCENTILES = [*range(100), 99.5, 99.9, 100]
 TIMELINE_POINTS = 256
 
 
-def compare(spec: ComparisonSpec, progress: Progress | None) -> tuple[dict[str, Any], list[Any]]:
-    """The API's answer, and what the charts draw. One refusal does not stop the other configs."""
+def compare(
+    spec: ComparisonSpec, progress: Progress | None, details: list[bytes | None] | None = None
+) -> tuple[dict[str, Any], list[Any]]:
+    """The API's answer, and what the charts draw. One refusal does not stop the other configs.
+
+    Each config's requests and steps are appended to `details`.
+    """
     workload = spec.workload.build()
     ensure_traces(spec.configs)
     results: list[dict[str, Any]] = []
@@ -36,6 +42,8 @@ def compare(spec: ComparisonSpec, progress: Progress | None) -> tuple[dict[str, 
             verdict = {"meets_slo": spec.slo.is_met(prediction.metrics)}
             results.append(prediction.as_json() | _costs(spec, prediction) | verdict)
             plots.append(_plot(prediction))
+        if details is not None:
+            details.append(details_of(prediction, workload) if plots[-1] else None)
     answer: dict[str, Any] = {
         "workload": spec.workload.describe(),
         "results": results,

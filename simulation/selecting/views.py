@@ -45,7 +45,7 @@ def selection(request: HttpRequest, id: UUID) -> HttpResponse:
 
 
 def _page(request: HttpRequest, spec: dict[str, Any], shown: Selection | None) -> HttpResponse:
-    form, choices = workload_form()
+    form, choices = workload_form(spec["workload"])
     state = shown and {"id": shown.id, "status": shown.status, "url": shown.get_absolute_url()}
     choices |= checking.choices() | {
         "engines": ENGINES.values(),

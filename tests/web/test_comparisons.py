@@ -150,7 +150,7 @@ def test_exports_hold_every_request_of_every_configuration_that_ran(api):
 
 @pytest.mark.parametrize("effort", [10**6, 500])
 def test_the_perfetto_trace_has_steps_that_never_overlap_on_a_track(api, monkeypatch, effort):
-    monkeypatch.setattr("simulation.comparing.exports.TRACE_EFFORT", effort)
+    monkeypatch.setattr("simulation.comparing.details.TRACE_EFFORT", effort)
     events = exported(api, compared(api), "perfetto.json")["traceEvents"]
     for track in (1, 2):
         spans = [event for event in events if event["ph"] == "X" and event["tid"] == track]
@@ -171,8 +171,8 @@ def test_a_saved_result_stays_as_it_was_when_the_data_changes(api):
     fixtures.measure(fixtures.TINY, fresh=True, run="run-2", slowdown=2, date="2026-02-01T00:00Z")
     assert api.get(f"{COMPARISONS}{answer['id']}/").json()["results"] == answer["results"]
     assert "data has changed" in api.get(answer["url"]).text
-    refusal = api.get(f"{COMPARISONS}{answer['id']}/export/requests.csv/")
-    assert "cannot be reproduced" in refusal.json()["detail"]
+    times = [float(row["ttft_ms"]) for row in exported(api, answer, "requests.csv")]
+    assert sum(times) / 60 == pytest.approx(answer["results"][0]["metrics"]["ttft_ms"]["mean"])
 
 
 def test_cleaning_up_keeps_named_results_and_every_link(api, request):

@@ -157,6 +157,9 @@ file.addEventListener("change", async () => {
   section.ariaBusy = null;
   file.value = "";
 });
-if (spec.workload.id) {
+if (page.uploadIsDeleted) {
+  showProblem({ message: "This trace has been deleted. The results stay, but a new run needs another workload." });
+  listUploads();
+} else if (spec.workload.id) {
   api("GET", `/api/v1/workloads/${spec.workload.id}/`).then(showUpload, showProblem).then(listUploads);
 }

@@ -1,0 +1,88 @@
+"""Keeps a named comparison whole, whatever becomes of the latency data or of its upload."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from django.db import transaction
+
+from dooly_web.errors import REFUSALS, BadInput
+from simulation.comparing.details import details_of
+from simulation.comparing.load import sweep_loads
+from simulation.config import Config
+from simulation.deployment import resolve
+from simulation.models import Comparison, Details, Work
+from simulation.predict import REQUEST_COLUMNS, predict_deployment
+
+NEWER_CURVES = (
+    "These curves are from today's latency data, which has changed since the comparison ran."
+)
+
+logger = logging.getLogger(__name__)
+
+
+def details(comparison: Comparison, index: int) -> bytes | None:
+    """Of one configuration. None if it was refused, or they are neither stored nor reproducible."""
+    stored = comparison.details.filter(index=index).values_list("data", flat=True).first()
+    return stored or _reproduced(comparison, index)
+
+
+def _reproduced(comparison: Comparison, index: int) -> bytes | None:
+    then = (comparison.result or {})["results"][index]
+    if "metrics" not in then:
+        return None
+    try:
+        workload = comparison.parsed_spec().workload.build()
+        deployment = resolve(
+            Config.model_validate(then["config"])
+        )  # With the defaults that it had.
+        now = predict_deployment(deployment, workload, with_band=False)
+    except REFUSALS:
+        return None
+    means = [
+        [m[name]["mean"] or 0 for name in REQUEST_COLUMNS] for m in (then["metrics"], now.metrics)
+    ]
+    return details_of(now, workload) if np.allclose(*means, rtol=1e-9) else None
+
+
+def load_curves(comparison: Comparison) -> tuple[list[Any], list[str]]:
+    """Latency against load for each configuration, and warnings. It runs when first asked for."""
+    if comparison.load is not None:
+        return comparison.load, []
+    spec = comparison.parsed_spec()
+    try:
+        curves = sweep_loads(spec)
+    except BadInput as error:
+        return [None] * len(spec.configs), [str(error)]
+    if comparison.data_changed:
+        return curves, [NEWER_CURVES]
+    comparison.load = curves
+    Comparison.objects.filter(id=comparison.id, status=Work.Status.DONE).update(load=curves)
+    return curves, []
+
+
+def keep(comparison: Comparison) -> None:
+    """Store what a finished comparison lacks, as far as it can still be had."""
+    results = (comparison.result or {})["results"]
+    stored = set(comparison.details.exclude(data=None).values_list("index", flat=True))
+    lacking = [i for i, result in enumerate(results) if "metrics" in result and i not in stored]
+    found = {index: _reproduced(comparison, index) for index in lacking}
+    if all(found.values()) and not comparison.data_changed:
+        load_curves(comparison)
+    with transaction.atomic():
+        for index in set(range(len(results))) - stored:
+            comparison.details.update_or_create(index=index, defaults={"data": found.get(index)})
+
+
+def keep_earlier(say: Callable[[str], Any]) -> None:
+    """Complete named comparisons that have no details, before an upgrade replaces their data."""
+    named = Comparison.objects.filter(status=Work.Status.DONE, details=None).exclude(name="")
+    for key in list(named.values_list("id", flat=True)):
+        comparison = Comparison.objects.get(id=key)
+        say(f"Storing the requests of the saved comparison {comparison.name!r}, once.")
+        try:
+            keep(comparison)
+        except Exception:  # It is left as it was, and must not stop every start.
+            logger.exception("Comparison %s could not be run again", key)
+            Details.objects.get_or_create(comparison=comparison, index=0)
