@@ -4,7 +4,7 @@ from profiling.latency.models import Trace
 from simulation import sglang_startup
 from simulation.config import Config, SglangArgs
 from simulation.memory import MemoryBudget
-from simulation.starting.started import ELEMENT_BYTES, Load, Started, flags, has_fp8_weights
+from simulation.starting.started import ELEMENT_BYTES, Load, Started, flags
 
 FILLED = (
     "context_length",
@@ -20,8 +20,6 @@ def command(config: Config, trace: Trace) -> list[str]:
     words = ["python", "-m", "sglang.launch_server", *flags(main)]
     if config.tensor_parallel_size > 1:
         words.append(f"--tp-size={config.tensor_parallel_size}")
-    if has_fp8_weights(trace):
-        words.insert(0, "SGLANG_ENABLE_JIT_DEEPGEMM=0")  # The probe measures without it.
     return words + flags(config.engine_args.model_dump(exclude_defaults=True))
 
 

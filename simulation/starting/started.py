@@ -1,5 +1,6 @@
 """What any engine's start comes to."""
 
+import json
 from typing import Any, NamedTuple
 
 from profiling.latency.configuration import Configuration
@@ -26,17 +27,14 @@ class Started(NamedTuple):
     warnings: tuple[str, ...]
 
 
-def has_fp8_weights(trace: Trace) -> bool:
-    quantization = trace.model.config.get("quantization_config") or {}
-    return bool(quantization.get("quant_method") == "fp8")
-
-
 def flags(args: dict[str, Any]) -> list[str]:
     words = []
     for name, value in args.items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif isinstance(value, dict):
+            words.append(f"--{flag}={json.dumps(value)}")
         else:
             words.append(f"--{flag}={value}")
     return words

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from profiling.latency.configuration import Configuration
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.models import Gpu, Trace
+from profiling.probe import text_only
 from simulation.config import Config, EngineArgs
 from simulation.core.capacity import blocks_needed, cache_layout
 from simulation.core.settings import SchedulerSettings
 from simulation.memory import MemoryBudget, gib, memory_budget
-from simulation.starting.started import ELEMENT_BYTES, Load, Started, flags, has_fp8_weights
+from simulation.starting.started import ELEMENT_BYTES, Load, Started, flags
 
 MODELLED_VERSION = "0.26.0"  # whose scheduler, defaults and memory rule these are
 _CHANGED_DEFAULTS = {"block_size", "gpu_memory_utilization"}  # in later releases
@@ -20,8 +21,8 @@ def command(config: Config, trace: Trace) -> list[str]:
     words = ["vllm", "serve", config.model, f"--attention-backend={config.attention_backend}"]
     if config.tensor_parallel_size > 1:
         words.append(f"--tensor-parallel-size={config.tensor_parallel_size}")
-    if has_fp8_weights(trace):
-        words.insert(0, "VLLM_USE_DEEP_GEMM=0")  # The probe measures the CUTLASS kernels.
+    if text_only.may_be_multimodal(trace.architecture, trace.model.config):
+        words += flags(text_only.engine_args(trace.model.config))
     args = config.engine_args.model_dump(exclude_defaults=True)
     if trace.engine_version != MODELLED_VERSION:
         args |= config.engine_args.model_dump(include=_CHANGED_DEFAULTS)

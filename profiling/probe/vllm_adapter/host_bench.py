@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from profiling.probe import configs
+from profiling.probe import configs, text_only
 from profiling.probe.bench import Json
 from profiling.probe.serving import host_bench
 from profiling.probe.vllm_adapter.http_bench import HttpBench, write_tokenizer
@@ -32,7 +32,7 @@ def running(tasks: list[Json], config: Json, **overrides: object) -> Iterator[Ho
         **chosen,
         "tensor_parallel_size": 1,
         "attention_backend": host_bench.backend_of(tasks),
-        "language_model_only": True,
+        **text_only.engine_args(config),
         "skip_tokenizer_init": not needs_text,
         "max_num_seqs": limits["requests"],
         "max_model_len": min(host_bench.CONTEXT, limits["context"]),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from profiling.probe import text_only
 from profiling.probe.serving import recording
 from profiling.probe.serving.recording import describe_run as describe_run
 from profiling.probe.serving.recording import serve_all as serve_all
@@ -14,7 +15,7 @@ def record(spec: Json, out: Path) -> None:
     def start(folder: str) -> Session:
         from profiling.probe.vllm_adapter import session
 
-        fixed = {"skip_tokenizer_init": True, "language_model_only": True}
+        fixed = {"skip_tokenizer_init": True, **text_only.engine_args(spec["config"])}
         chosen = {**spec["engine_args"], "attention_backend": spec["attention_backend"]}
         return session.Session(folder, chosen | fixed)
 

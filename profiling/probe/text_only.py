@@ -1,0 +1,34 @@
+"""The settings with which vLLM serves only a model's text part, which is all that is traced."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from profiling.probe.configs import Config
+
+_TEXT_ARCHITECTURE = re.compile(r"(ForCausalLM|LMHeadModel)$")
+# vLLM's multimodal architectures that are named like text models.
+_OTHER_MEDIA = re.compile(r"VL|OCR|Omni|Ovis|Molmo|Moondream|Kimia|(\dV|MM)For")
+# The model types whose image tokens attend in both directions.
+_PREFIX_LMS = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "umm")
+
+
+def may_be_multimodal(architecture: str, config: Config) -> bool:
+    """It errs towards yes: `language_model_only` does nothing to a text model."""
+    has_parts = any(f"{part}_config" in config for part in ("text", "vision", "audio"))
+    is_named_text = _TEXT_ARCHITECTURE.search(architecture)
+    return has_parts or not is_named_text or bool(_OTHER_MEDIA.search(architecture))
+
+
+def engine_args(config: Config) -> dict[str, Any]:
+    """`language_model_only` drops the encoders. vLLM 0.26 then still refuses every attention
+    backend that could not run images, so the config must also stop asking for that.
+    """
+    overrides: dict[str, Any] = {}
+    if config.get("is_mm_prefix_lm", config.get("model_type") in _PREFIX_LMS):
+        overrides["is_mm_prefix_lm"] = False
+    causal = {"use_bidirectional_attention": None}
+    if (config.get("text_config") or config).get("use_bidirectional_attention") == "vision":
+        overrides |= {"text_config": causal} if config.get("text_config") else causal
+    return {"language_model_only": True} | ({"hf_overrides": overrides} if overrides else {})
