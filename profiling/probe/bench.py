@@ -74,17 +74,28 @@ class CurveBench(Bench):
         sizes = dict.fromkeys(min(size, self.limit) for size in self.warm_up_sizes)
         return [name for size in sizes for name in timing.kernel_names(self.call_at(size))]
 
+    def _point(self, size: int, hot: bool = False) -> Json | None:
+        return unless_out_of_memory(lambda: self.time(self.call_at(size), hot))
+
     def sweep(self) -> Sweep:
         def measure(hot: bool, size: int) -> Json | None:
-            return unless_out_of_memory(lambda: self.time(self.call_at(size), hot))
+            point = self._point(size, hot)
+            other = curves.twin(size, alignment)
+            if alignment > 1 and covered < other <= limit and (found := self._point(other, hot)):
+                twins[other] = found
+            return point
 
         covered, limit = self.covered.get(self.axis, 0), self.limit
-        may_run_hot = self.follows_clocks and self.axis == "tokens"
-        cool = min(limit, timing.HOT_ABOVE_TOKENS) if may_run_hot else limit
+        is_product = self.follows_clocks and self.axis == "tokens"
+        may_align = is_product and limit >= curves.ALIGNED_TO[1]
+        alignment = curves.alignment(self._point) if may_align else 1
+        twins: dict[int, Json] = {}
+        cool = min(limit, timing.HOT_ABOVE_TOKENS) if is_product else limit
         points = curves.sweep(partial(measure, False), cool, covered) if cool > covered else {}
         if limit > cool:
             points |= curves.sweep(partial(measure, True), limit, max(cool, covered), _HOT_POINTS)
         if not points:
             raise ProbeError("the GPU ran out of memory at every size")
-        listed = [{"at": {self.axis: size}, **point} for size, point in points.items()]
-        return Sweep(listed, {self.axis: max(points)})
+        listed = [{"at": {self.axis: n}, **point} for n, point in sorted((twins | points).items())]
+        facts = {"alignment": alignment} if alignment > 1 else {}
+        return Sweep(listed, {self.axis: max(points)}, facts)

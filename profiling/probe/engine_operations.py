@@ -54,7 +54,7 @@ def engine_operations(facts: Json, model_operations: list[Json]) -> list[Json]:
         host("launch", layer, graphs, calls=facts["num_layers"], **by_backend),
         host("prepare", {}, graphs, **by_backend),
         host("plan", {}, graphs, **by_backend),
-        host("sample", {}, runner),
+        host("sample", {}, runner, varies_with=["sampling"]),
         *(host(phase, {}, cache) for phase in ("schedule", "update")),
         *(host(phase, {}, {}) for phase in _FRONT_END),
     ]

@@ -10,8 +10,8 @@ import torch
 
 from profiling.probe import timing
 from profiling.probe.bench import CurveBench, Json
+from profiling.probe.samplers import GREEDY, SAMPLERS
 
-TOP_P = 0.9
 _LOGIT_SPREAD = 3.0
 
 
@@ -22,11 +22,17 @@ class SamplingBench(CurveBench):
         super().__init__(task)
         self.device, self.logits_dtype = timing.device(), logits_dtype
         self.vocab_size = task["signature"]["dims"]["vocab_size"]
-        self.is_greedy = task["signature"]["attrs"]["sampling"] == "greedy"
+        sampling = task["signature"]["attrs"]["sampling"]
+        self.params, self.is_greedy = SAMPLERS[sampling], sampling == GREEDY
 
     @abstractmethod
     def sampler_for(self, size: int) -> Callable[[torch.Tensor], Any]:
         """Takes the logits of that many requests."""
+
+    def each(self, size: int, value: float) -> torch.Tensor:
+        """A parameter for each request: in int32 if it is a whole number."""
+        dtype = torch.int32 if isinstance(value, int) else torch.float32
+        return torch.full((size,), value, dtype=dtype, device=self.device)
 
     def logits(self, size: int) -> torch.Tensor:
         logits = torch.empty(size, self.vocab_size, dtype=self.logits_dtype, device=self.device)
@@ -34,7 +40,7 @@ class SamplingBench(CurveBench):
 
     def call_at(self, size: int) -> timing.Call:
         sample, logits = self.sampler_for(size), self.logits(size)
-        # Top-p may mask its input, which would make the next call easier, so each gets a copy.
+        # A sampler may change its input, which would alter the next call, so each gets a copy.
         copies = [logits if self.is_greedy else logits.clone() for _ in range(timing.STREAM_CALLS)]
         return lambda repeat: sample(copies[repeat])
 

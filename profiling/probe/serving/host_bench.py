@@ -18,6 +18,7 @@ from itertools import accumulate
 
 from profiling.probe import timing
 from profiling.probe.bench import Json, Sweep
+from profiling.probe.samplers import GREEDY, SAMPLERS
 from profiling.probe.serving import host_points
 from profiling.probe.serving.host_points import delivery_samples, points
 from profiling.probe.serving.http_bench import HttpBench
@@ -35,6 +36,11 @@ def needs_text(tasks: list[Json]) -> bool:
 def backend_of(tasks: list[Json]) -> str | None:
     attrs = {name: v for task in tasks for name, v in task["signature"]["attrs"].items()}
     return attrs.get("attention_backend")
+
+
+def _sampler_of(task: Json) -> str | None:
+    """The host's phases are timed with greedy requests, unless a signature names a sampler."""
+    return task["signature"]["attrs"].get("sampling")
 
 
 def _traffic(seed: int, n: int, rate: float, prompt: int, reply: int, context: int) -> list[Json]:
@@ -65,7 +71,8 @@ class HostBench:
     ) -> None:
         self.tasks, self.session = tasks, session
         self.layers, self.most_requests = layers, most_requests
-        self.phases = {task["recipe"]["phase"] for task in tasks}
+        self.phases = {task["recipe"]["phase"] for task in tasks if not _sampler_of(task)}
+        self.samplers = [name for task in tasks if (name := _sampler_of(task))]
         self.context = session.context
         self.http: HttpBench | None = None
         with self._at_the_risk_of_http():
@@ -80,11 +87,14 @@ class HostBench:
             traceback.print_exc()
             self.http = None
 
-    def _serve(self, seed: int, share: float) -> list[Served]:
-        return [
+    def _serve(self, seed: int, share: float, sampler: str = GREEDY) -> list[Served]:
+        self.session.sampling = SAMPLERS[sampler]
+        runs = [
             self.session.serve(_traffic(seed, int(n * share), rate, prompt, reply, self.context))
             for n, rate, prompt, reply in self.traffic
         ]
+        self.session.sampling = SAMPLERS[GREEDY]
+        return runs
 
     def _serve_bursts(self) -> list[Served]:
         """Prompts of every length, sent at once."""
@@ -102,6 +112,8 @@ class HostBench:
 
     def warm_up(self) -> None:
         self._serve(0, 0.4)
+        for sampler in self.samplers:
+            self._serve(0, 0.1, sampler)
         if self.http:
             with self._at_the_risk_of_http():
                 self.http.warm_up()
@@ -126,7 +138,7 @@ class HostBench:
 
     def sweeps(self) -> list[Sweep]:
         """One for each task."""
-        runs = self._serve(1, 1.0) if self.phases != {"bookkeeping"} else []
+        runs = self._serve(1, 1.0) if self.phases - {"bookkeeping"} else []
         stalled = self._serve_stalled() if self.phases & {"plan", "bookkeeping", "emit"} else []
         found = {
             phase: Sweep(
@@ -151,4 +163,9 @@ class HostBench:
             with self._at_the_risk_of_http():
                 found["http_in"] = Sweep(points(self.http.incoming()))
                 found["http_out"] = Sweep(points(self.http.outgoing()))
-        return [found.get(task["recipe"]["phase"], Sweep([])) for task in self.tasks]
+        for sampler in self.samplers:
+            sampled = self._serve(1, 0.6, sampler)
+            samples = host_points.step_samples("sample", sampled, self.largest_graph)
+            found[sampler] = Sweep(points(samples))
+        keys = (_sampler_of(task) or task["recipe"]["phase"] for task in self.tasks)
+        return [found.get(key, Sweep([])) for key in keys]

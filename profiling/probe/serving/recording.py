@@ -14,6 +14,7 @@ from pathlib import Path
 
 from profiling.probe import configs, provenance
 from profiling.probe.errors import ProbeError
+from profiling.probe.samplers import GREEDY, SAMPLERS
 from profiling.probe.serving.host_points import STEP_PHASES
 from profiling.probe.serving.session import Json, Served, Session
 from profiling.probe.turns import Turns
@@ -68,6 +69,7 @@ def _about(spec: Json, session: Session) -> Json:
         "torch_version": machine["libraries"]["torch"],
         "attention_backend": spec["attention_backend"],
         "engine_args": spec["engine_args"],
+        "sampling": session.sampling,
         **session.describe(),
     }
 
@@ -119,6 +121,7 @@ def _record(spec: Json, out: Path, start: Callable[[str], Session]) -> None:
         folder = stack.enter_context(configs.model_folder(spec["config"]))
         with ExitStack() as engine:
             session = engine.enter_context(closing(start(folder)))
+            session.sampling = SAMPLERS[spec.get("sampler", GREEDY)]
             session.warm_up()
             print("The engine has started and warmed up", file=sys.stderr)
             turns.end_warm_up()

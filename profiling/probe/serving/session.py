@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
+from profiling.probe.samplers import GREEDY, SAMPLERS
+
 Json = dict[str, Any]
 
 _SMALLEST_TOKEN = 300  # above the usual special tokens
@@ -34,6 +36,7 @@ class Session(ABC):
 
     vocab_size: int
     context: int  # the most tokens in a request and its reply
+    sampling = SAMPLERS[GREEDY]  # of the requests that are sent from now on
 
     def __init__(self) -> None:
         import uvloop  # as in the engines' own servers
@@ -47,7 +50,7 @@ class Session(ABC):
 
     @abstractmethod
     def _stream(self, index: int, prompt: list[int], output_tokens: int) -> AsyncIterator[Any]:
-        """A greedy request that ignores the end of text. It is sent when the iteration begins."""
+        """A request that ignores the end of text. It is sent when the iteration begins."""
 
     @abstractmethod
     def _start_stopwatch(self, time_gpu: bool, stall_ms: float) -> None:

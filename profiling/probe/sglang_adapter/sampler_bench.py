@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from sglang.srt.sampling.sampling_params import TOP_K_ALL
 
 from profiling.probe.bench import Json
-from profiling.probe.sampling import TOP_P, SamplingBench
+from profiling.probe.sampling import SamplingBench
 
 
 class SamplerBench(SamplingBench):
@@ -21,22 +22,22 @@ class SamplerBench(SamplingBench):
         self.sampler = create_sampler()
 
     def sampler_for(self, size: int) -> Callable[[torch.Tensor], Any]:
-        def each(value: float, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-            return torch.full((size,), value, dtype=dtype, device=self.device)
-
+        each = partial(self.each, size)
+        # SGLang turns a temperature of 0 into this.
+        params = {"temperature": 1.0, "top_k": 1} if self.is_greedy else self.params
         info = SamplingBatchInfo(
-            temperatures=each(1.0)[:, None],
-            top_ps=each(1.0 if self.is_greedy else TOP_P),
-            top_ks=each(1 if self.is_greedy else TOP_K_ALL, torch.int32),
+            temperatures=each(params["temperature"])[:, None],
+            top_ps=each(params.get("top_p", 1.0)),
+            top_ks=each(params.get("top_k", TOP_K_ALL)),
             min_ps=each(0.0),
             is_all_greedy=self.is_greedy,
             is_any_greedy=self.is_greedy,
-            need_top_p_sampling=not self.is_greedy,
-            need_top_k_sampling=self.is_greedy,
+            need_top_p_sampling="top_p" in params,
+            need_top_k_sampling="top_k" in params,
             need_min_p_sampling=False,
             vocab_size=self.vocab_size,
         )
-        no_logprobs, positions = (False, None, None), each(0, torch.int64)
+        no_logprobs, positions = (False, None, None), each(0).long()
         return lambda logits: self.sampler(
             LogitsProcessorOutput(next_token_logits=logits), info, *no_logprobs, positions
         )

@@ -152,7 +152,7 @@ class Session(session.Session):
         self, index: int, prompt: list[int], output_tokens: int
     ) -> AsyncIterator[Any]:
         name = self.name(index)
-        params = {"temperature": 0, "max_new_tokens": output_tokens, "ignore_eos": True}
+        params = {**self.sampling, "max_new_tokens": output_tokens, "ignore_eos": True}
         request = GenerateReqInput(rid=name, input_ids=prompt, sampling_params=params, stream=True)
         async for output in self.front_end.generate_request(request):
             about = output["meta_info"]

@@ -47,6 +47,7 @@ def bench_for(task: Json, config: Json) -> Iterator[Bench]:
     from profiling.probe.vllm_adapter.attention_bench import AttentionBench
     from profiling.probe.vllm_adapter.model import configured
     from profiling.probe.vllm_adapter.module_bench import ModuleBench
+    from profiling.probe.vllm_adapter.quantized import QuantizedLinearBench
     from profiling.probe.vllm_adapter.sampler_bench import SamplerBench
 
     match task["recipe"]["kind"]:
@@ -58,6 +59,9 @@ def bench_for(task: Json, config: Json) -> Iterator[Bench]:
         case "module":
             with _layer(task, config) as (settings, layer):
                 yield ModuleBench(task, settings, layer)
+        case "quantized_linear":
+            with configured(config, **_engine_args(task)) as settings:
+                yield QuantizedLinearBench(task, settings)
         case "sampler":
             with configured(config, **_engine_args(task)) as settings:
                 yield SamplerBench(task, settings)

@@ -16,6 +16,10 @@ from profiling.probe.versions import Versions
 
 VERSIONS = Versions("vLLM", "vllm", measured=("0.26.0",), traced=("0.35.0",))
 SUPPORTED_VERSION = VERSIONS.measured[0]
+# A signature stands for the kernel that vLLM picks when it is told nothing.
+_KERNEL_SWITCHES = (
+    "VLLM_USE_DEEP_GEMM", "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER", "VLLM_USE_FLASHINFER_SAMPLER",
+)  # fmt: skip
 
 
 def engine_version(measuring: bool = False) -> str:
@@ -49,13 +53,13 @@ def set_variables() -> None:
         "VLLM_LOGGING_LEVEL": "WARNING",
         "VLLM_LOGGING_STREAM": "ext://sys.stderr",
         "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_USE_DEEP_GEMM": "0",
-        "VLLM_USE_FLASHINFER_SAMPLER": "0",
         "HF_HUB_OFFLINE": "1",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # so that an engine's process can still be forked
     }
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+    for name in _KERNEL_SWITCHES:
+        os.environ.pop(name, None)
 
 
 def inspect_models_in_process() -> None:

@@ -19,6 +19,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from profiling.probe.errors import ProbeError
+from profiling.probe.vllm_adapter import quantized
 from profiling.probe.vllm_adapter.configs import Config, model_folder
 from profiling.probe.vllm_adapter.parallel import rank_zero
 
@@ -96,6 +97,7 @@ def without_weights(settings: VllmConfig) -> torch.nn.Module:
         META,
     ):
         model: torch.nn.Module = initialize_model(vllm_config=settings)
+        quantized.trace_as_products(model)
         process_weights_after_loading(model, settings.model_config, META)
     for layer in model.modules():
         if from_transformers and isinstance(layer, Attention):

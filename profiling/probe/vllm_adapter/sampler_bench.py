@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,7 +18,8 @@ from vllm.v1.worker.gpu.states import RequestState
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner as RunnerV1
 
 from profiling.probe.bench import Json, Sweep
-from profiling.probe.sampling import TOP_P, SamplingBench
+from profiling.probe.samplers import GREEDY, SAMPLERS
+from profiling.probe.sampling import SamplingBench
 
 _PEAK_AT = 256
 
@@ -30,15 +31,15 @@ class SamplerBench(SamplingBench):
         self.is_v2 = task["signature"]["attrs"]["model_runner"] == "v2"
 
     def _v1(self, size: int) -> Callable[[torch.Tensor], Any]:
-        def each(value: float) -> torch.Tensor:
-            return torch.full((size,), value, device=self.device)
+        def each(value: float | None) -> torch.Tensor | None:
+            return self.each(size, value) if value is not None else None
 
         metadata = SamplingMetadata(
-            temperature=None if self.is_greedy else each(1.0),
+            temperature=None if self.is_greedy else each(self.params["temperature"]),
             all_greedy=self.is_greedy,
             all_random=not self.is_greedy,
-            top_p=None if self.is_greedy else each(TOP_P),
-            top_k=None,
+            top_p=each(self.params.get("top_p")),
+            top_k=each(self.params.get("top_k")),
             generators={},
             max_num_logprobs=None,
             no_penalties=True,
@@ -54,24 +55,23 @@ class SamplerBench(SamplingBench):
         sampler = SamplerV1()
         return lambda logits: sampler(logits, metadata)
 
-    def _v2(self, size: int) -> Callable[[torch.Tensor], Any]:
+    def _v2(self, size: int, params: Mapping[str, float]) -> Callable[[torch.Tensor], Any]:
         state = RequestState(size, 16, size, 0, self.vocab_size, self.device)
         sampler = SamplerV2(size, self.vocab_size, self.device, state)
-        params = SamplingParams(temperature=0) if self.is_greedy else SamplingParams(top_p=TOP_P)
         for index in range(size):
-            sampler.add_request(index, 1, params)
+            sampler.add_request(index, 1, SamplingParams(**params))
         sampler.apply_staged_writes()
         batch = InputBatch.make_dummy(size, size, InputBuffers(size, size, self.device))
         return lambda logits: sampler(logits, batch)
 
     def sampler_for(self, size: int) -> Callable[[torch.Tensor], Any]:
-        return (self._v2 if self.is_v2 else self._v1)(size)
+        return self._v2(size, self.params) if self.is_v2 else self._v1(size)
 
     def _peak_bytes_per_request(self) -> float:
         """The memory of the trial run by which vLLM sizes its KV cache, logits included."""
         torch.cuda.reset_peak_memory_stats()
         if self.is_v2:
-            sample = self._v2(_PEAK_AT)
+            sample = self._v2(_PEAK_AT, SAMPLERS[GREEDY])  # No request is there yet.
             before = torch.cuda.memory_allocated()
             sample(self.logits(_PEAK_AT))
         else:

@@ -56,7 +56,7 @@ class Session(session.Session):
 
     def _stream(self, index: int, prompt: list[int], output_tokens: int) -> AsyncIterator[Any]:
         params = SamplingParams(
-            temperature=0,
+            **self.sampling,
             max_tokens=output_tokens,
             ignore_eos=True,
             detokenize=False,

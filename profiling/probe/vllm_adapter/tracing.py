@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from vllm.config import VllmConfig
@@ -18,7 +20,7 @@ from profiling.probe.graph import Graph
 from profiling.probe.labels import Sizes
 from profiling.probe.resolver import Unit, resolve
 from profiling.probe.signing import Json
-from profiling.probe.vllm_adapter import layers
+from profiling.probe.vllm_adapter import layers, quantized
 from profiling.probe.vllm_adapter.cache_layers import kv_layers
 from profiling.probe.vllm_adapter.configs import Config
 from profiling.probe.vllm_adapter.environment import engine_version
@@ -27,7 +29,11 @@ from profiling.probe.vllm_adapter.model import META, configured, without_weights
 
 @contextmanager
 def traceable(config: Config, **engine_args: Any) -> Iterator[tuple[VllmConfig, torch.nn.Module]]:
-    with configured(config, **engine_args) as settings:
+    # DeepGEMM prepares weights with CUDA. No signature names it, so a trace can do without.
+    with (
+        patch.dict(os.environ, VLLM_USE_DEEP_GEMM="0"),
+        configured(config, **engine_args) as settings,
+    ):
         if settings.model_config.quantization not in (None, "fp8"):
             raise ProbeError(f"{settings.model_config.quantization} weights are not supported")
         model = without_weights(settings)
@@ -63,6 +69,8 @@ def _sign(unit: Unit, facts: Json) -> Json:
         return layers.sign_collective(unit, facts["tensor_parallel_size"])
     if unit.kind == "module":
         return layers.sign_layer(unit, facts["max_model_len"])
+    if quantized.is_product(unit):
+        return quantized.sign(unit)
     return signing.sign_stateless(unit, layers.module_name, not facts["enforce_eager"])
 
 
