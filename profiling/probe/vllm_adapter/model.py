@@ -18,6 +18,7 @@ from vllm.model_executor.model_loader.utils import initialize_model, process_wei
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from profiling.probe import text_only
 from profiling.probe.errors import ProbeError
 from profiling.probe.vllm_adapter import quantized
 from profiling.probe.vllm_adapter.configs import Config, model_folder
@@ -39,8 +40,8 @@ def configured(config: Config, **engine_args: Any) -> Iterator[VllmConfig]:
             model=folder,
             skip_tokenizer_init=True,
             load_format="dummy",
-            language_model_only=True,
             distributed_executor_backend="mp",  # named, so that vLLM does not count the GPUs
+            **text_only.engine_args(config),
             **engine_args,
         )
         settings = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
