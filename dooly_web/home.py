@@ -5,10 +5,15 @@ import secrets
 import tempfile
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl
 
 import dj_database_url
 from django.core.exceptions import ImproperlyConfigured
 from platformdirs import user_data_dir
+
+# In the query of a broker's URL.
+VERIFYING = {"ssl_cert_reqs": ("required", "CERT_REQUIRED"), "ssl_check_hostname": ("true", "True")}
+TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 
 def open_home() -> Path:
@@ -31,6 +36,7 @@ def secret_key(home: Path) -> str:
         with tempfile.NamedTemporaryFile("w", dir=home) as draft:
             draft.write(secrets.token_urlsafe(50))
             draft.flush()
+            os.fsync(draft.fileno())
             try:
                 os.link(draft.name, path)
             except FileExistsError:
@@ -58,6 +64,14 @@ def broker_url() -> str | None:
     url = os.environ.get("CELERY_BROKER_URL") or None
     if url and not url.startswith(("redis://", "rediss://")):
         raise ImproperlyConfigured("CELERY_BROKER_URL must start with redis:// or rediss://.")
+    for key, value in parse_qsl((url or "").partition("?")[2]):
+        if key in VERIFYING and value not in VERIFYING[key]:
+            raise ImproperlyConfigured(
+                f"CELERY_BROKER_URL has {key}={value}, but the broker's certificate is always "
+                "verified. To trust a private authority, give ssl_ca_certs=FILE instead."
+            )
+        if key in TLS_FILES and not os.access(value, os.R_OK):
+            raise ImproperlyConfigured(f"Cannot read {value}, the {key} of CELERY_BROKER_URL.")
     return url
 
 

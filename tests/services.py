@@ -81,13 +81,14 @@ def postgres():
 class Redis:
     """It saves nothing, so killing it loses every message."""
 
-    def __init__(self):
-        self.port = free_port()
+    def __init__(self, *options):
+        self.port, self.options = free_port(), options
         self.url = f"redis://127.0.0.1:{self.port}/0"
 
     def __enter__(self):
         command = [program("redis-server"), "--bind", "127.0.0.1", "--port", str(self.port)]
-        self.process = subprocess.Popen([*command, "--save", ""], stdout=subprocess.DEVNULL)
+        command += ["--save", "", *map(str, self.options)]
+        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         wait_for_answer(self.process, redis.Redis.from_url(self.url).ping, redis.RedisError)
         return self
 

@@ -48,6 +48,10 @@ def celery_app() -> Celery:
     )
     if settings.HOST_BROKER_URL:
         app.conf.broker_url = settings.HOST_BROKER_URL
+        if settings.HOST_BROKER_URL.startswith("rediss://"):
+            # With no options Kombu verifies nothing. Any in the URL replace these, and leave
+            # redis-py's defaults, which from version 6 are the same.
+            app.conf.broker_use_ssl = {"ssl_cert_reqs": "required", "ssl_check_hostname": True}
         app.conf.broker_transport_options = {
             "max_retries": 0,
             "socket_connect_timeout": 5,
