@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # uv installs vLLM several times faster than pip, and trusts the system's certificates this way.
 INSTALL := UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --python $(BIN)/python
+# An earlier install has the distribution's old name, and owns the same command.
+UNINSTALL_OLD := $(BIN)/uv pip uninstall --quiet --python $(BIN)/python dooly
 
 .PHONY: run install test test-postgres lint accuracy check-engine
 
@@ -36,12 +38,14 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet uv
 
 .venv/installed: pyproject.toml requirements.txt | $(BIN)/uv
+	$(UNINSTALL_OLD)
 	$(INSTALL) --editable .
 	@echo "Compiling the simulator, once."
 	$(BIN)/python -c 'from simulation.core.simulator import warm_up; warm_up(sglang=True)'
 	touch $@
 
 .venv/installed-test: pyproject.toml $(filter-out %-sglang.txt,$(wildcard requirements*.txt)) | $(BIN)/uv
+	$(UNINSTALL_OLD)
 	$(INSTALL) --editable '.[vllm,postgres,test]'
 	touch .venv/installed $@
 

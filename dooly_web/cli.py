@@ -16,7 +16,7 @@ def main() -> int:
     """Exit with 0 on success, 1 when the work is refused or fails, and 2 on wrong usage."""
     name, *arguments = sys.argv[1:] or ["--help"]
     if name == "--version":
-        print(version("dooly"))
+        print(version("dooly-sim"))
         return 0
     os.environ["DJANGO_SETTINGS_MODULE"] = "dooly_web.settings"
     try:

@@ -87,7 +87,7 @@ class VllmScheduler:
             from vllm.utils.hashing import sha256
             from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
         except ModuleNotFoundError as error:
-            raise RuntimeError("vLLM's scheduler needs vLLM: pip install 'dooly[vllm]'.") from error
+            raise RuntimeError("vLLM's scheduler needs vLLM: pip install vllm==0.26.0.") from error
 
         self._tokens = tokens
         self._scheduler = _new_scheduler(settings)

@@ -45,7 +45,7 @@ VLLM = Engine(
     backends=("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"),
     block_size=16,
     fp8="fp8",
-    install="Install it with: pip install 'dooly[vllm]'",
+    install="Install it with: pip install vllm==0.26.0",
 )
 SGLANG = Engine(
     name="sglang",

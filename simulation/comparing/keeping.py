@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 def details(comparison: Comparison, index: int) -> bytes | None:
     """Of one configuration. None if it was refused, or they are neither stored nor reproducible."""
     stored = comparison.details.filter(index=index).values_list("data", flat=True).first()
-    return stored or _reproduced(comparison, index)
+    return bytes(stored) if stored else _reproduced(comparison, index)
 
 
 def _reproduced(comparison: Comparison, index: int) -> bytes | None:
@@ -40,10 +40,11 @@ def _reproduced(comparison: Comparison, index: int) -> bytes | None:
         now = predict_deployment(deployment, workload, with_band=False)
     except REFUSALS:
         return None
-    means = [
-        [m[name]["mean"] or 0 for name in REQUEST_COLUMNS] for m in (then["metrics"], now.metrics)
-    ]
-    return details_of(now, workload) if np.allclose(*means, rtol=1e-9) else None
+    old, new = (
+        [metrics[name]["mean"] or 0 for name in REQUEST_COLUMNS]
+        for metrics in (then["metrics"], now.metrics)
+    )
+    return details_of(now, workload) if np.allclose(old, new, rtol=1e-9) else None
 
 
 def load_curves(comparison: Comparison) -> tuple[list[Any], list[str]]:

@@ -149,7 +149,7 @@ def test_without_vllm_a_model_says_what_to_install_and_is_traced_once_it_is(
     add, fake_probe, monkeypatch, django_capture_on_commit_callbacks
 ):
     monkeypatch.setattr(tracing, "can_trace", lambda: False)
-    assert "pip install 'dooly[vllm]'" in add(name="acme/new", config=CONFIG)["error"]
+    assert "pip install vllm==0.26.0" in add(name="acme/new", config=CONFIG)["error"]
     monkeypatch.setattr(tracing, "can_trace", lambda: True)
     with django_capture_on_commit_callbacks(execute=True):
         tasks.queue_untraced()

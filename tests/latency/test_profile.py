@@ -130,5 +130,5 @@ def test_with_no_backend_named_the_one_that_vllm_would_pick_is_profiled(dooly, t
 
 def test_without_vllm_the_command_says_what_to_install(dooly, catalog, without_vllm):
     add_model()
-    with pytest.raises(CommandError, match=r"pip install 'dooly\[vllm\]'"):
+    with pytest.raises(CommandError, match="pip install vllm==0.26.0"):
         dooly("profile", TINY.model, *GPU)

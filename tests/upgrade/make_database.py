@@ -18,6 +18,8 @@ def main(path):
     from django.db import connection
     from rest_framework.test import APIClient
 
+    from profiling.latency.models import ServedModel
+    from profiling.latency.tracing import INSTALL_HINT
     from tests.latency import fixtures
     from tests.web.bodies import COMPARISONS, SIMULATIONS, comparison, config, simulation
 
@@ -48,6 +50,9 @@ def main(path):
     gone = upload()
     assert api.get(save("Upload deleted", workload=gone)["url"] + "load/").status_code == 200
     assert api.delete(f"/api/v1/workloads/{gone['id']}/").status_code == 204
+    ServedModel.objects.create(name="acme/new", config={}, status="failed", error=INSTALL_HINT)
+    untraced = api.post(COMPARISONS, comparison(config(model="acme/new"))).json()
+    assert INSTALL_HINT in json.dumps(untraced)
     search = {"space": {"model": ["acme/tiny"], "gpu": ["H100-SXM"], "replicas": [1, 2]}}
     search |= {"workload": simulation()["workload"], "slo": {"ttft_ms": {"p99": 500}}}
     others = {

@@ -2,11 +2,8 @@
 
 import csv
 import io
-import json
-import lzma
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -14,9 +11,9 @@ from playwright.sync_api import expect
 from simulation.comparing.exports import NOT_KEPT
 from simulation.specs import ComparisonSpec
 from tests.serving import Server
+from tests.upgrade import RELEASED
 from tests.web.bodies import COMPARISONS
 
-RELEASED = json.loads(lzma.decompress(Path(__file__).with_name("0d55fc3.json.xz").read_bytes()))
 SAVED = RELEASED["comparisons"]
 
 
@@ -88,6 +85,15 @@ def test_simulations_and_searches_open_unchanged(server):
         now = server.call(f"{route}{then['id']}/")[1]
         assert now == then | {key: now[key] for key in ("created", "data_changed")}
         assert server.call(then.get("url", route))[0] == 200
+
+
+def test_no_stored_error_sends_its_reader_to_the_other_dooly(server):
+    with closing(sqlite3.connect(server.home / "dooly.sqlite3")) as database:
+        (result,) = database.execute(
+            "SELECT result FROM simulation_comparison WHERE spec LIKE '%acme/new%'"
+        ).fetchone()
+        errors = database.execute("SELECT error FROM latency_servedmodel").fetchall()
+    assert "pip install vllm==0.26.0" in result and "dooly[" not in f"{result}{errors}"
 
 
 def test_the_page_draws_its_charts_once_the_upload_is_gone(page):

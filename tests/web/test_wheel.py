@@ -22,7 +22,8 @@ def test_the_wheel_serves_its_pages_files_and_data_without_torch(tmp_path):
     uv("build", source, "--out-dir", tmp_path, "--python", sys.executable)  # By way of an sdist.
     shutil.rmtree(source)
     uv("venv", tmp_path / "venv", "--python", sys.executable)
-    uv("pip", "install", "--python", tmp_path / "venv", *tmp_path.glob("*.whl"))
+    uv("pip", "install", "--python", tmp_path / "venv", *tmp_path.glob("dooly_sim-*.whl"))
+    subprocess.run([tmp_path / "venv/bin/dooly", "--version"], cwd=tmp_path, check=True)
     assert not list(tmp_path.glob("venv/lib/*/site-packages/torch"))
 
     with Server(tmp_path, command=[tmp_path / "venv/bin/dooly"], cwd=tmp_path) as server:
