@@ -8,11 +8,11 @@ from typing import Any
 
 from django.conf import settings
 from django.core.files import locks
-from django.core.management import BaseCommand, CommandError, call_command
+from django.core.management import BaseCommand, CommandError
 from django.db import DatabaseError, connection
-from django.db.migrations.executor import MigrationExecutor
 
 from dooly_web.errors import REFUSALS, describe
+from dooly_web.migrating import migrate
 from profiling.latency import shipped
 from simulation.comparing.keeping import keep_earlier
 
@@ -22,9 +22,7 @@ def prepare_database() -> None:
     with open(settings.DOOLY_HOME / "setup.lock", "w") as lock:
         locks.lock(lock, locks.LOCK_EX)  # Two first commands must not both migrate.
         try:
-            executor = MigrationExecutor(connection)
-            if executor.migration_plan(executor.loader.graph.leaf_nodes()):
-                call_command("migrate", interactive=False, verbosity=0)
+            migrate()
             keep_earlier(partial(print, file=sys.stderr))
             shipped.load()
         except DatabaseError as error:

@@ -18,11 +18,13 @@ GROUPS = {
 
 
 def create_groups(using: str, **_: Any) -> None:
+    if Permission.objects.exclude(content_type__app_label__in=APPS).exists():
+        return  # Django makes those once this has ended, so a group that is gone was deleted.
     for label in APPS:  # Django makes them too, but only after this runs.
         create_permissions(apps.get_app_config(label), verbosity=0, using=using)
     own = Permission.objects.filter(content_type__app_label__in=APPS)
     for name, more in GROUPS.items():
-        group, created = Group.objects.get_or_create(name=name)
-        if created:
+        group = Group.objects.get_or_create(name=name)[0]
+        if not group.permissions.exists():
             viewing = own.filter(codename__startswith="view_")
             group.permissions.set(viewing | own.filter(codename__in=more))

@@ -11,7 +11,6 @@ from rest_framework.test import APIClient
 from profiling.latency.configuration import ATTENTION_BACKENDS
 from profiling.latency.formats import digest
 from profiling.runner import dispatch, messages, reports
-from profiling.runner.groups import create_groups
 from profiling.runner.models import Assignment, Host
 from tests.latency.fixtures import TINY
 from tests.latency.made_up import results
@@ -76,7 +75,6 @@ def let_a_minute_pass():
 
 def member(group):
     """A client that is logged in as a member of staff in that group."""
-    create_groups("default")  # A test that flushes the database may have run before.
     user, _ = User.objects.get_or_create(username=group.lower(), is_staff=True)
     user.groups.add(Group.objects.get(name=group))
     client = APIClient()
