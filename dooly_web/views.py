@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from django.conf import settings
 from django.contrib.auth.decorators import login_not_required
 from django.db import DatabaseError, connection
 from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
@@ -13,6 +12,7 @@ from rest_framework.exceptions import UnsupportedMediaType
 from rest_framework.response import Response
 
 from dooly_web.errors import REFUSALS, describe
+from dooly_web.server import too_large
 
 
 @login_not_required
@@ -47,10 +47,9 @@ def error_response(request: HttpRequest, message: str, status: int) -> HttpRespo
 
 
 def bad_request(request: HttpRequest, exception: Exception) -> HttpResponse:
-    limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE // 2**20
     message = {
         "DisallowedHost": "This server does not answer to that name. See DOOLY_ALLOWED_HOSTS.",
-        "RequestDataTooBig": f"The request is over {limit} MiB. Upload its workload as a file.",
+        "RequestDataTooBig": too_large("application/json"),
     }.get(type(exception).__name__, "The request could not be read.")
     return error_response(request, message, 400)
 

@@ -11,17 +11,17 @@ from argparse import ArgumentParser
 from importlib import import_module
 from typing import Any
 
-import waitress
 from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.management import CommandError, call_command
 from django.core.wsgi import get_wsgi_application
-from django.db import DatabaseError, connection
+from django.db import DatabaseError, connection, transaction
 from django.urls import reverse
 
 from dooly_web.access import is_loopback
 from dooly_web.celery import start_embedded_worker
 from dooly_web.command import DatabaseCommand
+from dooly_web.server import create_server
 from profiling.latency.tasks import queue_untraced
 from profiling.runner import coordinator
 from simulation.core.simulator import warm_up
@@ -56,18 +56,14 @@ class Command(DatabaseCommand):
         coordinator.start()
         gc.freeze()  # The compiler's objects would slow every later collection.
 
-        server = waitress.create_server(
-            application,
-            sockets=[listener],
-            threads=8,
-            clear_untrusted_proxy_headers=False,  # The settings say which of them to believe.
-            max_request_body_size=settings.MAX_REQUEST_BYTES,
-        )
+        server = create_server(application, listener)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         self.say(f"Dooly is ready at http://{name}:{port}/")
         server.run()  # Returns on SIGINT or SIGTERM, when requests in flight are answered.
 
+    @transaction.atomic
     def create_first_user(self) -> None:
+        """The user is committed only once its password has been shown."""
         if not User.objects.exists():
             password = secrets.token_urlsafe(15)
             User.objects.create_superuser("admin", password=password)

@@ -15,8 +15,7 @@ async function send() {
   if (response.redirected) fail("You have been logged out. Reload the page.");
   else if (response.status === 201) return location.assign((await response.json()).url);
   else if (response.ok) swap(answer, await response.text());
-  else if (response.status === 413) fail("The file is too large to upload. Compress it, or use dooly import.");
-  else fail(`The server answered ${response.status} ${response.statusText}.`);
+  else fail((await response.json().catch(() => null))?.detail ?? `The server answered ${response.status} ${response.statusText}.`);
   answer.hidden = false;
 }
 
