@@ -11,8 +11,14 @@ services:
     environment:
       DATABASE_URL: postgresql://dooly:${POSTGRES_PASSWORD:?Set it in .env}@postgres/dooly
       CELERY_BROKER_URL: redis://:${REDIS_PASSWORD:?Set it in .env}@redis:6379/0
-      DOOLY_ALLOWED_HOSTS: ${DOOLY_ALLOWED_HOSTS:-}
-      DOOLY_HTTPS: ${DOOLY_HTTPS:-}
+      # With no value, each is passed on from .env or the shell, and else stays unset.
+      DOOLY_ALLOWED_HOSTS:
+      DOOLY_HTTPS:
+      DOOLY_REQUIRE_LOGIN:
+      DOOLY_SEARCH_WORKERS:
+      DOOLY_HOST_TIMEOUT_S:
+      HF_TOKEN:
+      HF_ENDPOINT:
     ports: ["${SERVER_ADDRESS:-127.0.0.1}:8000:8000"]
     volumes: [home:/data]
 

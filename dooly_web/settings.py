@@ -17,7 +17,8 @@ if BEHIND_HTTPS_PROXY:
     SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
     SECURE_REDIRECT_EXEMPT = ["^healthz$"]
     SECURE_HSTS_SECONDS = 365 * 24 * 3600
-    SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = True
+    # These ask for HSTS on subdomains and in browsers' own lists, which is not Dooly's to decide.
+    SILENCED_SYSTEM_CHECKS = ["security.W005", "security.W021"]
 CSRF_TRUSTED_ORIGINS = [f"https://{host}" for host in PUBLIC_HOSTS]
 # None leaves it to the address. Behind a proxy every client looks local, so there it cannot decide.
 REQUIRE_LOGIN = switch("DOOLY_REQUIRE_LOGIN")
