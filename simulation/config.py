@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from dooly_web.inputs import Input, Line
-from profiling.latency import configuration
 from profiling.latency.engines import ENGINES, EVERY_BACKEND, VLLM
 from profiling.latency.errors import CannotAnswer
+from profiling.latency.sampling import AUTO, SAMPLINGS, sampler_of
 from simulation.core.simulator import ROUTERS
 from simulation.engine_args import ARGS, Dtype, EngineArgs, KvCacheDtype, SglangArgs, Tokens
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 else:
     EngineName = Literal[tuple(ENGINES)]
     Backend = Literal[EVERY_BACKEND]
-    Sampling = Literal[configuration.SAMPLINGS]
+    Sampling = Literal[SAMPLINGS]
     Router = Literal[ROUTERS]
 
 
@@ -43,6 +43,14 @@ def _by_engine(schema: dict[str, Any]) -> None:
     ]
 
 
+class SamplingParams(Input):
+    """What each request asks for, under the engines' names."""
+
+    temperature: float = Field(default=1.0, ge=0)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: int = Field(default=0, ge=-1, lt=2**31, description="0 and -1 turn it off.")
+
+
 class Config(Input):
     """A model served by one or more replicas of an engine."""
 
@@ -61,10 +69,12 @@ class Config(Input):
         default="round_robin", description="How requests are spread over replicas."
     )
     front_end: Literal["engine", "http"] = Field(
-        default="engine",
-        description="Token ids sent straight to the engine, or text to its HTTP server.",
+        default="http",
+        description="Text sent to the engine's HTTP server, or token ids straight to the engine.",
     )
-    sampling: Sampling = "greedy"
+    sampling: Sampling | SamplingParams = Field(
+        default=AUTO, description="Default: what a request gets that names none, the model's own."
+    )
     host_cpu: Line | None = Field(
         default=None, description="A profiled CPU. Default: your own host's, else the best known."
     )
@@ -90,6 +100,17 @@ class Config(Input):
                 raise ValueError(str(error)) from None
         return backend
 
+    @field_validator("sampling", mode="before")
+    @classmethod
+    def _read_as_one_kind(cls, given: Any) -> Any:
+        """A union would report that it is neither kind, as two errors."""
+        if isinstance(given, dict | SamplingParams):
+            return SamplingParams.model_validate(given)
+        if given not in SAMPLINGS:
+            names = ", ".join(SAMPLINGS)
+            raise ValueError(f"Give one of {names}, or an object of temperature, top_p and top_k.")
+        return given
+
     @field_validator("engine_args", mode="before")
     @classmethod
     def _read_as_the_engines(cls, given: Any, info: ValidationInfo) -> EngineArgs | SglangArgs:
@@ -97,6 +118,11 @@ class Config(Input):
             return EngineArgs()
         refuse_inside_engine_args(given)
         return ARGS[info.data["engine"]].model_validate(given)
+
+    @property
+    def sampling_name(self) -> str:
+        given = self.sampling
+        return given if isinstance(given, str) else sampler_of(given.model_dump())
 
     @property
     def num_gpus(self) -> int:

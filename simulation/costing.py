@@ -180,12 +180,6 @@ class Costing:
                 "Attention on an fp8 KV cache was not measured for this model. If its estimate "
                 "comes from a 16-bit cache, it halves the time to read it, which is a best case."
             )
-        if any(each.part.operation.signature.op == "cutlass_scaled_mm" for each in spent):
-            yield (
-                "No run with FP8 weights has been validated. The CUTLASS kernel that was measured "
-                "is several times slower unless a step's tokens are a multiple of 4. vLLM's "
-                "default kernel was not measured, so do not weigh FP8 against 16 bits by this."
-            )
         if self.configuration.tensor_parallel_size > 1:
             yield (
                 "No run on several GPUs has been validated. One GPU was measured as rank 0, "

@@ -83,7 +83,7 @@ def profiled_configuration(config: Config) -> Configuration:
         config.gpu,
         config.engine,
         tensor_parallel_size=config.tensor_parallel_size,
-        sampling=config.sampling,
+        sampling=config.sampling_name,
         host_cpu=config.host_cpu or "",
         engine_version=config.engine_version or "",
         **config.engine_args.profiled(),

@@ -26,6 +26,8 @@ _ALIKE = (
     ("enable_prefix_caching", "disable_radix_cache"),
     ("async_scheduling", "disable_overlap_schedule"),
     ("enable_chunked_prefill", "chunked_prefill_size"),
+    ("max_cudagraph_capture_size", "cuda_graph_max_bs_decode"),
+    ("max_cudagraph_capture_size", "cuda_graph_max_bs_prefill"),
     ("enforce_eager", "disable_decode_cuda_graph"),
     ("enforce_eager", "disable_prefill_cuda_graph"),
 )
@@ -73,6 +75,10 @@ class EngineArgs(_Args):
     max_num_seqs: Requests | None = Field(
         default=None,
         description="The most requests that run at once. Default: the engine's.",
+    )
+    max_cudagraph_capture_size: Annotated[int, Field(ge=1, le=2**16)] | None = Field(
+        default=None,
+        description="The most tokens in a CUDA graph. Default: twice max_num_seqs, up to 512.",
     )
     gpu_memory_utilization: float = Field(default=0.92, gt=0, le=1)
     num_gpu_blocks_override: Annotated[int, Field(ge=1, le=2**24)] | None = None

@@ -59,7 +59,9 @@ class StepModel:
             raise ValueError(f"There is no engine {engine!r}. Choose {' or '.join(ENGINES)}.")
         settings.setdefault("attention_backend", _default_backend(engine, figures))
         wanted = Configuration.of(model, gpu, engine, **settings)
-        found = next((each for each in packed.configurations if _serves(each, wanted)), None)
+        served = [each for each in packed.configurations if _serves(each, wanted)]
+        same = [each for each in served if each.settings["sampling"] == wanted.sampling]
+        found = next(iter(same if "sampling" in settings else same or served), None)
         if found is None:
             flags = wanted.profile_command().removeprefix("dooly profile")
             flags += f" --host-cpu {shlex.quote(wanted.host_cpu)}" if wanted.host_cpu else ""
@@ -70,10 +72,11 @@ class StepModel:
 
         hardware = SimpleNamespace(**figures)
         self._parts = [
-            (call, cost, fits.fit(cost, [dict(p) for p in cost.points], cost.limits, hardware))
+            (call, cost, fits.fit(cost, points, cost.limits, cost.facts, hardware))
             for call in found.operations
             if call.stage in ("body", "head", *CORE_STAGES)
             for cost in [packed.costs[call.cost]]
+            for points in [[dict(point) for point in cost.points]]
         ]
         self._waits_for_gpu, self._prefill_waits = (
             any(cost.facts.get(fact) for _, cost, _ in self._parts)
@@ -136,8 +139,10 @@ def _default_backend(engine: str, gpu: dict[str, Any]) -> str:
 
 
 def _serves(held: bundle.Configuration, wanted: Configuration) -> bool:
+    """With any sampling."""
+    others = {"model": wanted.model, "gpu": wanted.gpu, "sampling": held.settings.get("sampling")}
     return (
-        held.settings == {"model": wanted.model, "gpu": wanted.gpu} | wanted.settings
+        held.settings == wanted.settings | others
         and wanted.engine_version in ("", held.engine_version)
         and wanted.host_cpu in ("", held.host_cpu)
     )

@@ -13,9 +13,10 @@ from django.views.decorators.http import require_safe
 
 from dooly_web.access import admits_guest, may_change, owner_of
 from profiling.latency import snapshot
-from profiling.latency.configuration import DTYPES, SAMPLINGS
+from profiling.latency.configuration import DTYPES, VARIANTS
 from profiling.latency.engines import ENGINES, Engine
 from profiling.latency.models import Gpu, Trace
+from profiling.latency.sampling import AUTO
 from simulation import checking, tasks
 from simulation.comparing import charts, keeping, reuse, table
 from simulation.comparing.columns import columns_of
@@ -97,7 +98,7 @@ def _page(request: HttpRequest, shown: Comparison) -> HttpResponse:
     choices |= checking.choices() | {
         "engines": engines,
         "dtype": DTYPES,
-        "sampling": SAMPLINGS,
+        "sampling": (AUTO, *VARIANTS["sampling"]),
         "router": ROUTERS,
     }
     context = {"form": form, "choices": choices, **_results(request, shown)}

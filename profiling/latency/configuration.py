@@ -8,11 +8,12 @@ from typing import Any, Self
 
 from profiling.latency.engines import ENGINES, VLLM, engine_named, release
 from profiling.latency.errors import CannotAnswer
+from profiling.latency.sampling import AUTO
+from profiling.probe.samplers import SAMPLERS
 
 ATTENTION_BACKENDS = VLLM.backends
 DTYPES = ("auto", "bfloat16", "float16")
 KV_CACHE_DTYPES = ("auto", "fp8")
-SAMPLINGS = ("greedy", "top_p")
 
 
 def variants(engine: str) -> Mapping[str, tuple[Any, ...]]:
@@ -22,7 +23,7 @@ def variants(engine: str) -> Mapping[str, tuple[Any, ...]]:
         "attention_backend": known.backends,
         "kv_cache_dtype": KV_CACHE_DTYPES,
         "block_size": (known.block_size,),
-        "sampling": SAMPLINGS,
+        "sampling": tuple(SAMPLERS),
     }
 
 
@@ -43,7 +44,7 @@ class Configuration:
     kv_cache_dtype: str = "auto"
     block_size: int = 16
     enforce_eager: bool = False
-    sampling: str = "greedy"
+    sampling: str = AUTO
     # These two choose among measurements, so they are no settings. Empty: the default.
     host_cpu: str = ""
     engine_version: str = ""

@@ -26,10 +26,15 @@ ATTAINABLE = 0.9  # The share of a peak rate that a good kernel reaches.
 
 
 class Curve:
-    """Time by tokens or requests: straight lines between the points, which may form a staircase."""
+    """Time by tokens or requests: straight lines between the points, which may form a staircase.
 
-    def __init__(self, subject: Subject, points: Sequence[Point], gpu: roofline.Hardware) -> None:
-        self.subject, self.gpu = subject, gpu
+    Sizes that are multiples of `alignment` run other kernels than the rest, so no line joins them.
+    """
+
+    def __init__(
+        self, subject: Subject, points: Sequence[Point], gpu: roofline.Hardware, alignment: int = 1
+    ) -> None:
+        self.subject, self.gpu, self.alignment = subject, gpu, alignment
         repeats = defaultdict(list)
         for point in points:
             repeats[point["at"][subject.signature.axis]].append(point["median_ms"])
@@ -37,35 +42,45 @@ class Curve:
         self.times = np.array([np.median(repeats[size]) for size in sorted(repeats)])
         self.held_out_error = self._error_of_leaving_out_each_inner_point()
 
+    def branch(self, aligned: bool) -> tuple[Floats, Floats]:
+        """The sizes and times of one kind, or all of them if that kind has none."""
+        own = (self.sizes % self.alignment == 0) == aligned
+        return (self.sizes[own], self.times[own]) if own.any() else (self.sizes, self.times)
+
     def _error_of_leaving_out_each_inner_point(self) -> float | None:
-        x, y = self.sizes, self.times
-        if len(x) < 3:
-            return None
-        between = y[:-2] + (y[2:] - y[:-2]) * (x[1:-1] - x[:-2]) / (x[2:] - x[:-2])
-        return float(np.mean(np.abs(between / y[1:-1] - 1)))
+        errors: list[float] = []
+        for x, y in map(self.branch, {True, self.alignment == 1}):
+            between = y[:-2] + (y[2:] - y[:-2]) * (x[1:-1] - x[:-2]) / (x[2:] - x[:-2])
+            errors += list(np.abs(between / y[1:-1] - 1))
+        return float(np.mean(errors)) if errors else None
 
     def covers(self, sizes: Floats) -> NDArray[np.bool_]:
         return (sizes >= self.sizes[0]) & (sizes <= self.sizes[-1])
 
     def ms(self, sizes: Floats) -> Floats:
-        times = np.interp(sizes, self.sizes, self.times)
-        beyond = sizes > self.sizes[-1]
-        if beyond.any():
-            times[beyond] = self._extrapolate(sizes[beyond])
+        times = self._along(sizes, *self.branch(True))
+        if self.alignment > 1:
+            times = np.where(sizes % self.alignment, self._along(sizes, *self.branch(False)), times)
         return np.where(sizes > 0, times, 0.0)
 
-    def _extrapolate(self, sizes: Floats) -> Floats:
+    def _along(self, sizes: Floats, x: Floats, y: Floats) -> Floats:
+        times = np.interp(sizes, x, y)
+        if (beyond := sizes > x[-1]).any():
+            times[beyond] = self._extrapolate(sizes[beyond], x, y)
+        return times
+
+    def _extrapolate(self, sizes: Floats, x: Floats, y: Floats) -> Floats:
         """Keep the launch overhead, and grow the rest with the FLOPs and bytes."""
-        last, last_ms = self.sizes[-1], self.times[-1]
+        last, last_ms = x[-1], y[-1]
         if not roofline.has_work(self.subject):
-            start = last / 2 if self.sizes[0] <= last / 2 else 0.0
-            start_ms = np.interp(start, self.sizes, self.times) if start else 0.0
+            start = last / 2 if x[0] <= last / 2 else 0.0
+            start_ms = np.interp(start, x, y) if start else 0.0
             return np.asarray(
                 last_ms + max(last_ms - start_ms, 0) * (sizes - last) / (last - start)
             )
-        swept = roofline.times_at_sizes(self.subject, self.sizes, self.gpu).ideal_ms
+        swept = roofline.times_at_sizes(self.subject, x, self.gpu).ideal_ms
         wanted = roofline.times_at_sizes(self.subject, sizes, self.gpu).ideal_ms
-        overhead = launch_overhead_ms(self.times, swept)
+        overhead = launch_overhead_ms(y, swept)
         grown = overhead + (last_ms - overhead) * wanted / swept[-1]
         floor = np.maximum(*roofline.times_at_sizes(self.subject, sizes, self.gpu, least=True))
         return np.asarray(np.maximum(grown, floor))
@@ -178,11 +193,15 @@ Fit = Curve | AttentionFit | HostFit
 
 
 def fit(
-    subject: Subject, points: Sequence[Point], limits: Mapping[str, int], gpu: roofline.Hardware
+    subject: Subject,
+    points: Sequence[Point],
+    limits: Mapping[str, int],
+    facts: Mapping[str, Any],
+    gpu: roofline.Hardware,
 ) -> Fit:
     match subject.signature.axis:
         case "host":
             return HostFit(points)
         case "batch":
             return AttentionFit(subject, points, limits, gpu)
-    return Curve(subject, points, gpu)
+    return Curve(subject, points, gpu, facts.get("alignment", 1))

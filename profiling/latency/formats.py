@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from profiling.latency.errors import BadData
 from profiling.probe.batches import reach
+from profiling.probe.curves import ALIGNED_TO
 
 FORMAT_VERSION = 1
 HASH_VERSION = 1
@@ -223,6 +224,8 @@ class Measured(Record):
         peak = self.facts.get("peak_bytes_per_request") or 0
         if not isinstance(peak, int | float) or peak < 0:
             raise ValueError("facts.peak_bytes_per_request must be a number of bytes")
+        if self.facts.get("alignment", 1) not in list(ALIGNED_TO):
+            raise ValueError(f"facts.alignment must be one of {', '.join(map(str, ALIGNED_TO))}")
         if "slowdown" in self.facts:
             try:
                 SlowdownFacts.model_validate(self.facts["slowdown"])

@@ -19,6 +19,9 @@ from profiling.latency.configuration import (
 from profiling.latency.engines import VLLM
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.formats import Operation, Subject
+from profiling.latency.sampling import sampler_for
+from profiling.latency.trace_upgrades import upgraded
+from profiling.probe.samplers import GREEDY
 
 ABOVE_ZERO = [MinValueValidator(1)]
 PLAIN_NAME = RegexValidator(r"\A\w[\w.\- ]*\Z", "Use letters, digits, spaces, '-', '_' and '.'.")
@@ -136,18 +139,12 @@ class ServedModel(models.Model):
         self, record: formats.TraceRecord, *, auto_dtype: bool, shipped: bool = False
     ) -> "Trace":
         """Store a trace. `auto_dtype` says that the engine chose its dtype."""
-        values = record.model_dump()
+        values = record.model_dump(exclude={"operations"})
         values |= {name: round(size) for name, size in values.pop("memory").items()}
         key = {name: values.pop(name) for name in Trace.KEY}
-        trace, _ = self.traces.update_or_create(**key, defaults=values | {"shipped": shipped})
-        choices = variants(record.engine)
-        listed = [
-            _with_settings(operation, settings)
-            for operation in record.operations
-            for settings in combinations({name: choices[name] for name in operation.varies_with})
-        ]
-        # Finding the difference takes a join, which on stale statistics is slow in PostgreSQL.
-        trace.signatures.set(Signature.store(listed), clear=True)
+        trace = self.traces.filter(**key).first() or Trace(model=self, **key)
+        vars(trace).update(values, shipped=shipped)
+        trace.store(record.operations)
         self.status, self.error = self.Status.TRACED, ""
         if auto_dtype and record.engine == VLLM.name:
             self.default_dtype = record.dtype
@@ -201,6 +198,23 @@ class Trace(models.Model):
     def __str__(self) -> str:
         return f"{self.model} on {self.engine} {self.engine_version}"
 
+    def store(self, operations: list[Operation]) -> None:
+        """Save it with these operations, and list the signatures that they can become."""
+        operations = upgraded(operations)
+        self.operations = [operation.model_dump() for operation in operations]
+        self.save()
+        choices = variants(self.engine)
+        listed = [
+            _with_settings(operation, settings)
+            for operation in operations
+            for settings in combinations({name: choices[name] for name in operation.varies_with})
+        ]
+        # Finding the difference takes a join, which on stale statistics is slow in PostgreSQL.
+        self.signatures.set(Signature.store(listed), clear=True)
+
+    def sampler(self, sampling: str) -> str:
+        return sampler_for(sampling, self.model.generation_config)
+
     def configuration(self, gpu: str, **settings: Any) -> Configuration:
         """One that runs this trace."""
         own = {
@@ -212,6 +226,7 @@ class Trace(models.Model):
 
     def operations_with(self, settings: Mapping[str, Any]) -> list[Operation]:
         """The operations with these settings filled in, one per signature and stage."""
+        settings = {**settings, "sampling": self.sampler(settings["sampling"])}
         merged: dict[tuple[str, str], Operation] = {}
         for stored in self.operations:
             operation = _with_settings(Operation.model_validate(stored), settings)
@@ -223,6 +238,8 @@ class Trace(models.Model):
 
 def _with_settings(operation: Operation, settings: Mapping[str, Any]) -> Operation:
     attrs = operation.signature.attrs | {name: settings[name] for name in operation.varies_with}
+    if operation.signature.axis == "host" and attrs.get("sampling") == GREEDY:
+        del attrs["sampling"]  # The host's phases are timed so unless they say otherwise.
     signature = operation.signature.model_copy(update={"attrs": attrs})
     return operation.model_copy(update={"signature": signature})
 
@@ -323,7 +340,9 @@ class Sweep(models.Model):
             return False
         plain = Configuration.of(*asked).settings
         implied = {name: value for name, value in self.signature.attrs.items() if name in VARIANTS}
-        return (self.settings or plain | implied).items() <= configuration.settings.items()
+        # Only a sampler's sweep depends on the sampling, and its signature says which it is.
+        made_for = (self.settings or plain | implied) | {"sampling": configuration.sampling}
+        return made_for.items() <= configuration.settings.items()
 
 
 class Measurement(models.Model):

@@ -11,6 +11,7 @@ from profiling.latency.snapshot import Pool
 # Attributes that pick another kernel. Neighbours share each one if any does, the first first.
 _KERNEL_CHOICES = (
     "enforce_eager", "attention_backend", "model_runner", "kv_cache_dtype", "compiled", "method",
+    "sampling",
 )  # fmt: skip
 
 
@@ -26,7 +27,7 @@ def of_same_operation(subject: Subject, pools: Iterable[Pool]) -> list[Pool]:
 
 
 def of_same_kind(subject: Subject, pools: Iterable[Pool]) -> list[Pool]:
-    """For an operation that was never measured: all matrix products, or all that only move data."""
+    """For an operation that was never measured: 16-bit products, or all that only move data."""
 
     def kind(other: Subject) -> bool | None:
         return other.work.flops_per_unit > 0 if other.work.bytes_per_unit else None
@@ -36,7 +37,9 @@ def of_same_kind(subject: Subject, pools: Iterable[Pool]) -> list[Pool]:
     return [
         pool
         for pool in pools
-        if kind(pool.subject) == kind(subject) and "num_experts" not in pool.subject.signature.dims
+        if kind(pool.subject) == kind(subject)
+        and "num_experts" not in pool.subject.signature.dims
+        and not roofline.multiplies_fp8(pool.subject.work)
     ]
 
 
@@ -63,13 +66,17 @@ def sizes(signature: SignatureFields) -> dict[str, float]:
 
 def _may_stand_for(neighbour: Subject, subject: Subject) -> bool:
     own, other = subject.signature, neighbour.signature
-    if other.op != own.op or other.attrs.get("sampling") != own.attrs.get("sampling"):
+    if other.op != own.op:
         return False
     if own.axis == "host":
         # An eager engine has no graphs, so it tells nothing of the steps that replay one.
         return other.axis == "host" and other.attrs.get("enforce_eager") in (
             None, False, own.attrs.get("enforce_eager"),
         )  # fmt: skip
+    # In float16 a quantized layer runs a kernel that is several times slower at some sizes.
+    same = ("sampling", "weight_format", *["dtype"] * ("weight_format" in own.attrs))
+    if any(other.attrs.get(name) != own.attrs.get(name) for name in same):
+        return False
     if "batch" in (own.axis, other.axis):
         backend = own.attrs.get("attention_backend")
         return other.axis == own.axis and other.attrs.get("attention_backend") == backend

@@ -69,9 +69,12 @@ def _curves(origins: Sequence[tuple[str, Origin]], axis: str) -> Figure:
         curve = origin.model
         assert isinstance(curve, Curve)
         estimated = origin.source != MEASURED
-        shown = curve.sizes <= (DEFAULT_LIMITS[axis] if estimated else np.inf)
-        label = f"{name}, {origin.source}"
-        data.append(_line(label, index, curve.sizes[shown], curve.times[shown], estimated))
+        kinds = {True: f", multiples of {curve.alignment}", False: ", other sizes"}
+        for aligned, kind in (kinds if curve.alignment > 1 else {True: ""}).items():
+            sizes, times = curve.branch(aligned)
+            shown = sizes <= (DEFAULT_LIMITS[axis] if estimated else np.inf)
+            label = f"{name}, {origin.source}{kind}"
+            data.append(_line(label, index, sizes[shown], times[shown], estimated))
         if not estimated:
             pairs = [(point["at"][axis], point["median_ms"]) for point in origin.evidence.points]
             data.append(_dots(name, index, *zip(*pairs, strict=True)) | {"showlegend": False})

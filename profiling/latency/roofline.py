@@ -29,7 +29,7 @@ class Times(NamedTuple):
         return np.asarray(np.cbrt(self.memory_ms**3 + self.compute_ms**3))
 
 
-def _multiplies_fp8(work: Work) -> bool:
+def multiplies_fp8(work: Work) -> bool:
     """A weight takes two FLOPs a token, so its FLOPs to its bytes tell its size."""
     return work.flops_per_unit > 1.5 * work.bytes_fixed > 0
 
@@ -45,7 +45,7 @@ def times_at_sizes(subject: Subject, sizes: Floats, gpu: Hardware, least: bool =
     if not least and {"num_experts", "top_k"} <= dims.keys():
         share = dims["top_k"] / dims["num_experts"]
         weights = weights * (1 - (1 - share) ** sizes) / share
-    fp8 = _multiplies_fp8(work) and gpu.fp8_flops_per_s
+    fp8 = multiplies_fp8(work) and gpu.fp8_flops_per_s
     return Times(
         (weights + _bytes_per_unit(subject) * sizes) * 1e3 / gpu.bandwidth_bytes_per_s,
         work.flops_per_unit * sizes * 1e3 / (fp8 or gpu.flops_per_s),

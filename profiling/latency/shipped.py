@@ -8,11 +8,12 @@ from typing import Any
 
 from django.db import transaction
 
-from profiling.latency import formats
+from profiling.latency import formats, trace_upgrades
+from profiling.latency.configuration import VARIANTS
 from profiling.latency.engines import ENGINES, release
 from profiling.latency.files import read_text
 from profiling.latency.gpu_catalog import GPUS
-from profiling.latency.models import Gpu, Run, ServedModel, Stamp, Sweep
+from profiling.latency.models import Gpu, Run, ServedModel, Stamp, Sweep, Trace
 from profiling.latency.results import Importer
 from profiling.latency.tracing import PLAIN
 
@@ -26,6 +27,7 @@ def load(folder: Path | None = None) -> None:
     measurements = sorted(folder.glob("measurements/*.jsonl.xz"))
     _when_changed("gpus", formats.digest(GPUS), load_gpus)
     _when_changed("models", _digest(models), lambda: _load_models(models))
+    _when_changed("traces", formats.digest([trace_upgrades.VERSION, VARIANTS]), _upgrade_traces)
     _when_changed("measurements", _digest(measurements), lambda: _load_measurements(measurements))
 
 
@@ -88,6 +90,11 @@ def _load_model(entry: dict[str, Any]) -> None:
         record = formats.parse_versioned(formats.TraceRecord, "dooly-trace", trace)
         model.add_trace(record, auto_dtype=record.engine not in engines, shipped=True)
         engines.add(record.engine)
+
+
+def _upgrade_traces() -> None:
+    for trace in Trace.objects.filter(shipped=False):
+        trace.store([formats.Operation.model_validate(each) for each in trace.operations])
 
 
 def _load_measurements(paths: list[Path]) -> None:

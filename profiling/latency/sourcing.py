@@ -54,7 +54,8 @@ class Origin:
 
     @cached_property
     def model(self) -> fits.Fit:
-        return fits.fit(self.subject, self.evidence.points, self.evidence.limits, self.gpu)
+        points, limits, _ = self.evidence
+        return fits.fit(self.subject, points, limits, self.facts, self.gpu)
 
 
 def find_origin(
@@ -74,13 +75,13 @@ class _Finder:
         self.id, self.gpu = subject.signature.id, snapshot.gpu(place.device)
 
     def on_gpu(self) -> Origin | None:
-        stored = self.snapshot.gpu_pools
-        if pool := stored.get(self.place, {}).get(self.id):
+        if pool := self.snapshot.gpu_pools.get(self.place, {}).get(self.id):
             return self.measured(pool)
         if collectives.is_collective(self.subject.signature):
             return self.published()
         # Neighbours on a GPU of this architecture beat the signature itself on another.
-        places = sorted(filter(self.may_carry_from, stored), key=self.distance)
+        places = sorted(filter(self.may_carry_from, self.snapshot.gpu_pools), key=self.distance)
+        stored = {place: self.kernels_to_carry(place) for place in places}
         alike = [place for place in places if self.carry_error(place) <= ERROR_CARRIED]
         for group in (alike, places):
             for place in group:
@@ -112,6 +113,17 @@ class _Finder:
     def may_carry_from(self, place: Place) -> bool:
         is_gpu = self.snapshot.gpu(place.device).compute_capability > 0
         return place.engine == self.place.engine and (is_gpu or place.device == self.gpu.name)
+
+    def kernels_to_carry(self, place: Place) -> Mapping[str, Pool]:
+        """Each architecture multiplies FP8 weights by kernels of its own, or cannot at all."""
+
+        def portable() -> Mapping[str, Pool]:
+            pairs = self.snapshot.gpu_pools[place].items()
+            return {key: p for key, p in pairs if not roofline.multiplies_fp8(p.subject.work)}
+
+        if self.carry_error(place) <= ERROR_CARRIED:
+            return self.snapshot.gpu_pools[place]
+        return self.snapshot.remember(("portable", place), portable)
 
     def distance(self, place: Place) -> tuple[Any, ...]:
         other = self.snapshot.gpu(place.device)

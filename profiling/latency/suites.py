@@ -5,6 +5,7 @@ from typing import Any
 
 from profiling.latency.configuration import ATTENTION_BACKENDS, Configuration, combinations
 from profiling.latency.engines import SGLANG
+from profiling.probe.samplers import SAMPLERS
 
 PAPER_MODELS = (
     "meta-llama/Meta-Llama-3.1-8B",
@@ -21,6 +22,7 @@ OTHER_MODELS = (
     "Qwen/Qwen3-0.6B",
     "Qwen/Qwen3-14B",
     "Qwen/Qwen3-32B",
+    "Qwen/Qwen3-8B-FP8",
     "Qwen/Qwen3-32B-FP8",
     "Qwen/Qwen3-30B-A3B",
     "meta-llama/Llama-3.2-1B-Instruct",
@@ -50,14 +52,17 @@ def shipped(gpu: str) -> list[Configuration]:
         *_each(gpu, model=small),
         *_each(gpu, model=LARGE_MODELS, tensor_parallel_size=(1, 2, 4, 8)),
         *_each(gpu, model=with_fp8_cache, kv_cache_dtype=["fp8"]),
-        *_each(gpu, model=small, sampling=["top_p"]),
+        *_each(gpu, model=small, sampling=SAMPLERS),
+        *_each(gpu, model=LARGE_MODELS, tensor_parallel_size=[4], sampling=SAMPLERS),
+        *_each(gpu, model=["Qwen/Qwen3-8B-FP8"], dtype=["float16"]),
     ]
     return list(dict.fromkeys(configurations))
 
 
 def sglang(gpu: str) -> list[Configuration]:
-    """Three models on SGLang's three attention backends."""
-    return _each(gpu, engine=[SGLANG.name], model=SGLANG_MODELS, attention_backend=SGLANG.backends)
+    """Three models on SGLang's three attention backends, with each sampler."""
+    chosen = {"model": SGLANG_MODELS, "attention_backend": SGLANG.backends, "sampling": SAMPLERS}
+    return _each(gpu, engine=[SGLANG.name], **chosen)
 
 
 SUITES: Mapping[str, Callable[[str], list[Configuration]]] = {

@@ -15,8 +15,9 @@ def capture_sizes(settings: SchedulerSettings) -> list[int]:
     if settings.enforce_eager:
         return []
     budget = settings.max_num_batched_tokens
-    limit = min(2 * settings.max_num_seqs, LARGEST_CAPTURE, budget)
-    sizes = {1, 2, 4, *range(8, 256, 8), *range(256, LARGEST_CAPTURE + 1, 16), budget}
+    largest = settings.max_cudagraph_capture_size or min(2 * settings.max_num_seqs, LARGEST_CAPTURE)
+    limit = min(largest, budget)
+    sizes = {1, 2, 4, *range(8, 256, 8), *range(256, limit + 1, 16), budget}
     return sorted(size for size in sizes if size <= limit)
 
 

@@ -19,6 +19,7 @@ class SchedulerSettings:
     async_scheduling: bool = True
     long_prefill_token_threshold: int = 0
     enforce_eager: bool = False
+    max_cudagraph_capture_size: int | None = None
     # The sliding window of each KV cache group; None is full attention.
     group_windows: tuple[int | None, ...] = (None,)
 

@@ -111,6 +111,7 @@ def _start(args: EngineArgs, load: Load, max_model_len: int) -> _Start:
             async_scheduling=args.async_scheduling,
             long_prefill_token_threshold=args.long_prefill_token_threshold,
             enforce_eager=args.enforce_eager,
+            max_cudagraph_capture_size=args.max_cudagraph_capture_size,
             group_windows=layout.group_windows,
         )
     except ValueError as error:

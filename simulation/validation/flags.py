@@ -10,6 +10,7 @@ from django.core.management import CommandError
 
 from dooly_web.errors import REFUSALS, describe
 from profiling.latency.engines import ENGINES, EVERY_BACKEND
+from profiling.latency.sampling import SAMPLINGS
 from simulation.config import Config
 from simulation.validation.recordings import setting
 
@@ -26,6 +27,7 @@ def add_config_flags(group: _ActionsContainer) -> None:
     group.add_argument("--engine", choices=ENGINES, help="default: vllm")
     group.add_argument("--engine-version", metavar="VERSION", help="default: the one measured")
     group.add_argument("--attention-backend", choices=EVERY_BACKEND)
+    group.add_argument("--sampling", choices=SAMPLINGS, help="default: auto, the model's own")
     group.add_argument(
         "--engine-arg",
         action="append",

@@ -86,5 +86,6 @@ class RecordingFile(_Part):
     attention_backend: Name
     host_cpu: Name | None = None
     engine_args: dict[str, Any] = {}
+    sampling: Name = "greedy"
     observed: Observed = Observed()
     runs: dict[Name, Run] = Field(min_length=1)

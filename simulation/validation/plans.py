@@ -28,6 +28,7 @@ def make_plan(
         "engine": config.engine,
         "engine_version": config.engine_version,
         "attention_backend": config.attention_backend,
+        "sampling": deployment.trace.sampler(config.sampling_name),
         # All of them, as the engine's defaults differ with how it is started.
         "engine_args": config.engine_args.model_dump(exclude_none=True),
         "time_steps": time_steps,

@@ -98,6 +98,7 @@ def _from_recording(name: str, file: formats.RecordingFile) -> Recording:
     cpus = snapshot.current().host_cpus_of(file.engine)
     config = Config.model_validate(
         file.model_dump(include={"model", "engine", "engine_version", "attention_backend"})
+        | {"front_end": "engine", "sampling": file.sampling}
         | {"gpu": _gpu_name(file.gpu), "tensor_parallel_size": size, "engine_args": args}
         | {"host_cpu": file.host_cpu if file.host_cpu in cpus else None}
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from profiling.latency import fits, roofline
 from profiling.latency.models import Gpu, Measurement
+from profiling.latency.regression import Floats
 from profiling.latency.snapshot import Pool, Snapshot
 
 NOISY, OFF_CURVE, TOO_FAST, AT_ODDS = FLAGS = (
@@ -65,22 +66,29 @@ def _noisy(pool: Pool, points: Sequence[Measurement], gpu: Gpu) -> Iterator[bool
 def _off_curve(pool: Pool, points: Sequence[Measurement], gpu: Gpu) -> Iterator[bool]:
     if not points:
         return
-    axis, model = pool.subject.signature.axis, fits.fit(pool.subject, pool.points, pool.reach, gpu)
+    axis = pool.subject.signature.axis
+    model = fits.fit(pool.subject, pool.points, pool.reach, pool.facts, gpu)
     if not isinstance(model, fits.Curve):
         for point, fitted in zip(points, model.predict([p.at for p in points]), strict=True):
             ms = point.mean_ms if axis == "host" else point.median_ms
             yield _outside(ms, fitted, fitted, MOST_FROM_FIT * _tolerance(pool))
         return
     # The curve runs through every point, and may be a staircase, so the neighbours are the test.
-    # The worst are set aside first, or a spike would make its neighbours look wrong too.
-    sound = dict(zip(model.sizes, model.times, strict=True))
+    sound = {kind: _sound(*model.branch(kind)) for kind in {True, model.alignment == 1}}
+    for point in points:
+        own = sound[point.at[axis] % model.alignment == 0]
+        yield _from_neighbours(point.at[axis], point.median_ms, own) > MOST_FROM_NEIGHBOURS
+
+
+def _sound(sizes: Floats, times: Floats) -> dict[float, float]:
+    """The worst are set aside first, or a spike would make its neighbours look wrong too."""
+    sound = dict(zip(sizes, times, strict=True))
     while len(sound) > 2:
         worst = max(sound, key=lambda size: _from_neighbours(size, sound[size], sound))
         if _from_neighbours(worst, sound[worst], sound) <= MOST_FROM_NEIGHBOURS:
             break
         del sound[worst]
-    for point in points:
-        yield _from_neighbours(point.at[axis], point.median_ms, sound) > MOST_FROM_NEIGHBOURS
+    return sound
 
 
 def _from_neighbours(size: float, ms: float, curve: dict[float, float]) -> float:

@@ -69,7 +69,7 @@ def _about(spec: Json, session: Session) -> Json:
         "torch_version": machine["libraries"]["torch"],
         "attention_backend": spec["attention_backend"],
         "engine_args": spec["engine_args"],
-        "sampling": session.sampling,
+        "sampling": spec.get("sampling", GREEDY),
         **session.describe(),
     }
 
@@ -121,7 +121,7 @@ def _record(spec: Json, out: Path, start: Callable[[str], Session]) -> None:
         folder = stack.enter_context(configs.model_folder(spec["config"]))
         with ExitStack() as engine:
             session = engine.enter_context(closing(start(folder)))
-            session.sampling = SAMPLERS[spec.get("sampler", GREEDY)]
+            session.sampling = SAMPLERS[spec.get("sampling", GREEDY)]
             session.warm_up()
             print("The engine has started and warmed up", file=sys.stderr)
             turns.end_warm_up()

@@ -23,6 +23,7 @@ from profiling.latency.formats import Operation
 from profiling.latency.models import Gpu, ServedModel
 from profiling.latency.planner import Plan, make_plan
 from profiling.latency.results import Importer
+from profiling.latency.sampling import SAMPLINGS
 from profiling.latency.suites import SUITES
 from profiling.runner.host import machine
 from profiling.runner.probe_process import ProbeStopped, run_plan
@@ -40,7 +41,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "dtype": {"choices": known.DTYPES},
     "kv_cache_dtype": {"choices": known.KV_CACHE_DTYPES},
     "block_size": {"type": count, "metavar": "N"},
-    "sampling": {"choices": known.SAMPLINGS},
+    "sampling": {"choices": SAMPLINGS},
 }
 
 

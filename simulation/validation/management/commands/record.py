@@ -71,7 +71,7 @@ class Command(DatabaseCommand):
     def handle(self, *, plan: Path | None, out: Path | None, **options: Any) -> None:
         if not options["gpu"]:
             raise CommandError("Name the GPU with --gpu.", returncode=2)
-        given = flags.given_config(options)
+        given = flags.given_config(options) | {"front_end": "engine"}
         if out:
             _check_can_record(out, ENGINES[given.get("engine", VLLM.name)])
         if options["like"] or options["workload"]:

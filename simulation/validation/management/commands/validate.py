@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from dooly_web.command import DatabaseCommand
-from profiling.latency.configuration import SAMPLINGS
 from simulation.bands import stored_calibration
 from simulation.validation import flags, recordings, scoring, text
 from simulation.validation.scoring import Json
@@ -31,7 +30,6 @@ class Command(DatabaseCommand):
         group.add_argument("--model", help="default: its model_id")
         flags.add_config_flags(group)
         group.add_argument("--tensor-parallel-size", type=int, metavar="N")
-        group.add_argument("--sampling", choices=SAMPLINGS)
 
     def handle(self, *, paths: list[Path], **options: Any) -> None:
         scored = []
