@@ -6,9 +6,13 @@ import django_filters
 from django.db.models import Prefetch, QuerySet
 from rest_framework import mixins, routers
 from rest_framework.exceptions import PermissionDenied
+from rest_framework.request import Request
+from rest_framework.response import Response
 from rest_framework.viewsets import ReadOnlyModelViewSet
 
+from dooly_web.errors import describe
 from profiling.latency import serializers, tasks
+from profiling.latency.errors import Question
 from profiling.latency.models import Gpu, ServedModel, Signature, Sweep, Trace
 
 
@@ -23,6 +27,14 @@ class ModelViewSet(mixins.CreateModelMixin, mixins.DestroyModelMixin, ReadOnlyMo
     def get_serializer_class(self) -> Any:
         whole = self.action == "retrieve"
         return serializers.ModelDetailSerializer if whole else serializers.ModelSerializer
+
+    def create(self, request: Request, *args: Any, **options: Any) -> Response:
+        """Where only the name says that the weights are quantized, the 400 has a `question`."""
+        try:
+            return super().create(request, *args, **options)
+        except Question as error:
+            question = {"field": error.field, "text": error.text, "choices": error.choices}
+            return Response({**describe(error), "question": question}, 400)
 
     def perform_create(self, serializer: Any) -> None:
         tasks.queue_trace(serializer.save())

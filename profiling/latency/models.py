@@ -8,7 +8,7 @@ from django.core.validators import MinValueValidator, RegexValidator
 from django.db import models, transaction
 from django.db.models.signals import post_delete, post_save
 
-from profiling.latency import formats
+from profiling.latency import formats, quantization
 from profiling.latency.configuration import (
     ATTENTION_BACKENDS,
     VARIANTS,
@@ -128,6 +128,15 @@ class ServedModel(models.Model):
         close = [known for known in names if wanted in known]
         close = close[:3] or difflib.get_close_matches(wanted, names)
         return f" Did you mean {' or '.join(names[known] for known in close)}?" if close else ""
+
+    @property
+    def weights_refusal(self) -> str:
+        """Why nothing is predicted for its weights, even with a trace. Empty if something is."""
+        return quantization.refusal(self.name, self.config, self.weight_format)
+
+    @property
+    def problem(self) -> str:
+        return self.weights_refusal or self.error
 
     def auto_dtype(self, engine: str) -> str:
         """Empty until that engine has chosen one. Engines differ over float32 checkpoints."""

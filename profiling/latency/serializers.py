@@ -5,9 +5,10 @@ from typing import Any
 
 from rest_framework import serializers
 
-from profiling.latency import model_configs
-from profiling.latency.errors import BadData
+from profiling.latency import checkpoints, model_configs
+from profiling.latency.errors import BadData, Question
 from profiling.latency.models import Gpu, Measurement, Run, ServedModel, Signature, Sweep, Trace
+from profiling.latency.quantization import WEIGHT_FORMATS
 
 
 class KnownKeysOnly(serializers.ModelSerializer):
@@ -35,35 +36,55 @@ class TraceSerializer(serializers.ModelSerializer):
         exclude = ["id", "model", "operations", "signatures", "shipped"]
 
 
-class ConfigField(serializers.JSONField):
+class FileField(serializers.JSONField):
+    """The content of the checkpoint's file that has this field's name."""
+
     def to_internal_value(self, data: Any) -> Any:
         try:
-            return model_configs.check_config(data)
+            return checkpoints.check(str(self.field_name), data)
         except BadData as error:
             raise serializers.ValidationError(str(error)) from None
 
 
 class ModelSerializer(KnownKeysOnly):
     name = serializers.CharField(help_text="NAME or ORG/NAME.")
-    config = ConfigField(
+    config = FileField(
         required=False, write_only=True, help_text="A config.json. Left out, the Hub is asked."
+    )
+    hf_quant_config = FileField(
+        required=False, write_only=True, help_text="The hf_quant_config.json beside it."
+    )
+    generation_config = FileField(required=False, help_text="The generation_config.json beside it.")
+    weight_format = serializers.ChoiceField(
+        list(WEIGHT_FORMATS),
+        required=False,
+        allow_blank=True,
+        help_text="How its weights are stored, where only its name says that they are quantized.",
+    )
+    error = serializers.CharField(
+        source="problem", read_only=True, help_text="Why nothing can be predicted for it."
     )
     traces = TraceSerializer(many=True, read_only=True)
 
     class Meta:
         model = ServedModel
-        fields = ["id", "name", "status", "error", "shipped", "config", "traces"]
-        read_only_fields = ["status", "error", "shipped"]
+        fields = [
+            "id", "name", "status", "error", "shipped", "config", "hf_quant_config",
+            "generation_config", "weight_format", "traces",
+        ]  # fmt: skip
+        read_only_fields = ["status", "shipped"]
 
     def create(self, validated_data: dict[str, Any]) -> ServedModel:
         try:
             return model_configs.add_model(**validated_data)
+        except Question:
+            raise
         except BadData as error:
             raise serializers.ValidationError({"name": str(error)}) from None
 
 
 class ModelDetailSerializer(ModelSerializer):
-    config = ConfigField(read_only=True)
+    config = FileField(read_only=True)
 
 
 class SignatureSerializer(serializers.ModelSerializer):

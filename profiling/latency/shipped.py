@@ -1,5 +1,6 @@
 """Loads the GPUs, traces and measurements that come with Dooly, and keeps the user's own."""
 
+import csv
 import hashlib
 import json
 from collections.abc import Callable
@@ -28,6 +29,8 @@ def load(folder: Path | None = None) -> None:
     _when_changed("gpus", formats.digest(GPUS), load_gpus)
     _when_changed("models", _digest(models), lambda: _load_models(models))
     _when_changed("traces", formats.digest([trace_upgrades.VERSION, VARIANTS]), _upgrade_traces)
+    sampling = [*folder.glob("sampling.csv")]
+    _when_changed("sampling", _digest(models + sampling), lambda: _load_sampling(sampling))
     _when_changed("measurements", _digest(measurements), lambda: _load_measurements(measurements))
 
 
@@ -95,6 +98,16 @@ def _load_model(entry: dict[str, Any]) -> None:
 def _upgrade_traces() -> None:
     for trace in Trace.objects.filter(shipped=False):
         trace.store([formats.Operation.model_validate(each) for each in trace.operations])
+
+
+def _load_sampling(paths: list[Path]) -> None:
+    """What each model's generation_config.json sets. An empty cell is a key that it lacks."""
+    for row in (row for path in paths for row in csv.DictReader(path.read_text().splitlines())):
+        name, figures = row.pop("model"), {key: json.loads(row[key]) for key in row if row[key]}
+        for model in ServedModel.objects.filter(name=name):
+            if model.shipped or not model.generation_config and model.traces.filter(shipped=True):
+                model.generation_config = figures
+                model.save()
 
 
 def _load_measurements(paths: list[Path]) -> None:

@@ -60,6 +60,8 @@ def find_trace(configuration: Configuration, *, elsewhere: bool = False) -> Trac
     """
     model, engine = ServedModel.named(configuration.model), engine_named(configuration.engine)
     configuration.check()
+    if reason := model.weights_refusal:
+        raise CannotAnswer(reason, "model")
     if trace := _stored(model, configuration):
         return trace
     wanted, field = _describe(configuration)

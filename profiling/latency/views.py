@@ -16,13 +16,14 @@ from profiling.latency.dimensions import dimensions, swept
 from profiling.latency.engines import ENGINES, VLLM, Engine, release
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.models import Gpu, ServedModel, Signature, Trace
+from profiling.latency.quantization import WEIGHT_FORMATS
 from profiling.latency.reuse import PAPER_SAVING, reuse_among, traced_configurations
 from profiling.latency.snapshot import Place, Snapshot
 from profiling.latency.sourcing import MEASURED, Origin, find_origin
 
 USABLE_MEMORY = 0.88  # What an engine takes by default, less room for activations.
 
-MODELS = ServedModel.objects.defer("config").prefetch_related(
+MODELS = ServedModel.objects.prefetch_related(
     Prefetch("traces", Trace.objects.defer("operations").order_by("tensor_parallel_size", "id"))
 )
 
@@ -31,6 +32,7 @@ MODELS = ServedModel.objects.defer("config").prefetch_related(
 def models(request: HttpRequest) -> HttpResponse:
     context = {
         "models": MODELS.order_by("shipped", "name"),
+        "weight_formats": WEIGHT_FORMATS,
         "install_hint": "" if any(map(tracing.has_engine, ENGINES)) else tracing.INSTALL_HINT,
     }
     return render(request, "latency/models.html", context)

@@ -61,6 +61,22 @@ def test_a_bundle_moves_everything_and_is_harmless_twice(dooly, path, tiny):
     assert contents() == before
 
 
+def test_a_bundle_carries_a_models_sampling_and_one_without_it_imports(dooly, path, tiny):
+    known = {"generation_config": {"top_p": 0.9}, "weight_format": "bf16"}
+    ServedModel.objects.update(**known)
+    dooly("export", path)
+    empty_the_database()
+    dooly("import", path)
+    assert ServedModel.objects.values(*known).get() == known
+
+    edit(path, lambda bundle: [bundle["models"][0].pop(name) for name in known])
+    dooly("import", path)
+    assert ServedModel.objects.values(*known).get() == known
+    empty_the_database()
+    dooly("import", path)
+    assert ServedModel.named(tiny.model).generation_config == {}
+
+
 def test_curation_reaches_shared_points_but_never_undoes_a_later_change(dooly, path):
     changes.set_excluded(last_point(), True, **WHO)
     dooly("export", path)

@@ -21,10 +21,15 @@ CONFIG = {"model_type": "tiny", "hidden_size": 2048}
 
 
 class Hub(BaseHTTPRequestHandler):
+    """acme/open has the server's `files`: JSON, or a status to fail with."""
+
     def do_GET(self):
+        file = self.path.rpartition("/")[2]
+        held = self.server.files.get(file, 404)
+        self.server.tokens.append(self.headers["Authorization"])
         status, headers, body = {
-            "open": (200, {}, json.dumps(CONFIG)),
-            "moved": (307, {"Location": "/acme/open/resolve/main/config.json"}, ""),
+            "open": (held, {}, "") if isinstance(held, int) else (200, {}, json.dumps(held)),
+            "moved": (307, {"Location": f"/acme/open/resolve/main/{file}"}, ""),
             "gated": (401, {"X-Error-Code": "GatedRepo"}, ""),
             "bare": (404, {"X-Error-Code": "EntryNotFound"}, ""),
             "busy": (503, {}, ""),
@@ -49,11 +54,13 @@ def point_hub_at(monkeypatch, port):
 
 
 @pytest.fixture(autouse=True)
-def hub(monkeypatch):
+def hub(monkeypatch, tmp_path):
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files, server.tokens = {"config.json": CONFIG}, []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         point_hub_at(monkeypatch, server.server_port)
-        yield
+        yield server
         server.shutdown()
 
 
@@ -68,7 +75,7 @@ def add(tiny, admin_user, monkeypatch, django_capture_on_commit_callbacks):
         with django_capture_on_commit_callbacks(execute=True):
             answer = client.post(URL, json.dumps(body), content_type="application/json")
         if answer.status_code == 400:
-            return answer.json()["errors"][0]
+            return answer.json()["errors"][0] | {"question": answer.json().get("question")}
         assert answer.status_code == 201
         return client.get(f"{URL}{answer.json()['id']}/").json()
 
@@ -101,6 +108,12 @@ def test_a_name_alone_is_fetched_from_the_hub(add, fake_probe, name):
 def test_each_failure_of_the_hub_has_its_own_message(add, name, message):
     assert message in add(name=name)["message"]
     assert not ServedModel.objects.filter(name=name).exists()
+
+
+def test_the_hub_gets_the_token_that_the_user_logged_in_with(add, hub, fake_probe, tmp_path):
+    (tmp_path / "token").write_text("hf_made_up\n")
+    add(name="acme/open")
+    assert set(hub.tokens) == {"Bearer hf_made_up"}
 
 
 def test_an_unreachable_hub_has_its_own_message(add, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 from benchmarks import estimation
 from profiling.latency import roofline, shipped, snapshot, suites
 from profiling.latency.configuration import Configuration
-from profiling.latency.models import ServedModel, Sweep
+from profiling.latency.models import ServedModel, Stamp, Sweep
 from profiling.latency.planner import make_plan
 from profiling.latency.shipped import DATA
 from simulation.config import Config
@@ -25,6 +25,20 @@ def known(db):
 
 def test_it_is_under_3_mb():
     assert sum(path.stat().st_size for path in DATA.rglob("*")) < 3e6
+
+
+def test_shipped_models_get_their_sampling_on_an_upgrade_too(known):
+    def sampling(name):
+        return ServedModel.named(name).generation_config
+
+    ServedModel.objects.update(generation_config={})
+    Stamp.objects.filter(name="sampling").delete()
+    shipped.load(DATA)
+    assert sampling("Qwen/Qwen3-8B") == {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
+    assert sampling(LLAMA.model) == {"temperature": 0.6, "top_p": 0.9}
+    assert sampling("google/gemma-3-27b-it") == {"top_p": 0.95, "top_k": 64}
+    assert sampling("mistralai/Mistral-7B-v0.3") == {}
+    assert not [m for m in ServedModel.objects.filter(status="traced") if m.weights_refusal]
 
 
 def test_a_distilled_llama_needs_no_measurement_and_mistral_only_its_vocabulary(known):

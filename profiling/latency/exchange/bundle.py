@@ -3,7 +3,7 @@
 import json
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 from uuid import UUID
 
 from pydantic import AwareDatetime, Field
@@ -19,6 +19,8 @@ FORMAT = "dooly-bundle"
 class Model(Record):
     name: Name
     config: dict[str, Any]
+    generation_config: dict[str, Any] = {}
+    weight_format: Annotated[str, Field(max_length=20)] = ""
     default_dtype: formats.Text
     other_default_dtypes: dict[Name, Name] = {}
     traces: list[formats.TraceRecord] = Field(min_length=1)

@@ -8,7 +8,7 @@ from typing import Any
 from django.core.exceptions import ValidationError
 from django.db import DataError, transaction
 
-from profiling.latency import formats
+from profiling.latency import checkpoints, formats
 from profiling.latency.curation import changes
 from profiling.latency.curation.models import Change
 from profiling.latency.errors import BadData
@@ -68,6 +68,13 @@ def _add_model(packed: bundle.Model, outcome: Outcome) -> None:
     elif model.config != packed.config:
         outcome.warnings.append(f"{model} has another config here, which was kept.")
         return
+    lacking = {
+        "generation_config": checkpoints.check("generation_config", packed.generation_config),
+        "weight_format": packed.weight_format,
+    }
+    if lacking := {name: own for name, own in lacking.items() if own and not getattr(model, name)}:
+        vars(model).update(lacking)
+        model.save()
     for trace in packed.traces:
         if not model.traces.filter(**trace.model_dump(include=set(Trace.KEY))).exists():
             auto = packed.other_default_dtypes.get(trace.engine, packed.default_dtype)

@@ -4,6 +4,7 @@ import { api } from "../dooly.js";
 
 const form = document.getElementById("add-model");
 const problem = document.getElementById("add-error");
+const question = document.getElementById("add-question");
 
 async function readConfig(file) {
   // Python writes Infinity, which JSON lacks. The server turns it into the same large number.
@@ -17,17 +18,32 @@ async function readConfig(file) {
 
 form?.addEventListener("submit", async (event) => {
   event.preventDefault();
-  const { name, config } = form.elements;
+  const { name, weight_format } = form.elements;
   event.submitter.disabled = true;
   try {
-    const [file] = config.files;
-    await api("POST", form.action, { name: name.value, config: file && (await readConfig(file)) });
+    const body = { name: name.value, weight_format: weight_format.value };
+    for (const input of form.querySelectorAll("[type=file]")) {
+      if (input.files.length) body[input.name] = await readConfig(input.files[0]);
+    }
+    await api("POST", form.action, body);
     location.reload();
   } catch (error) {
-    problem.textContent = error.errors?.map(({ message }) => message).join(" ") ?? error.message;
-    problem.hidden = false;
+    const inWords = ({ field, message }) => (field?.endsWith("_config") ? `${field}.json: ${message}` : message);
+    problem.textContent = error.errors?.map(inWords).join(" ") ?? error.message;
+    problem.hidden = Boolean(error.question);
+    if (error.question) {
+      question.firstElementChild.textContent = error.question.text;
+      question.hidden = false;
+    }
     event.submitter.disabled = false;
   }
+});
+
+// The answer was about the name and the files that were there.
+form?.addEventListener("input", ({ target }) => {
+  if (question.contains(target)) return;
+  question.hidden = true;
+  form.elements.weight_format.value = "";
 });
 
 async function watch(url) {

@@ -12,16 +12,17 @@ from typing import Any
 from django.core.management import CommandError
 
 from dooly_web.command import DatabaseCommand
-from profiling.latency import collectives, model_configs, support, tracing
+from profiling.latency import checkpoints, collectives, model_configs, support, tracing
 from profiling.latency import configuration as known
 from profiling.latency.configuration import DEFAULT_LIMITS, Configuration, combinations
 from profiling.latency.coverage import with_default_backend
 from profiling.latency.engines import ENGINES, EVERY_BACKEND, VLLM
 from profiling.latency.environments import installed_version
-from profiling.latency.errors import BadData, CannotAnswer, TraceNeeded
+from profiling.latency.errors import BadData, CannotAnswer, Question, TraceNeeded
 from profiling.latency.formats import Operation
 from profiling.latency.models import Gpu, ServedModel
 from profiling.latency.planner import Plan, make_plan
+from profiling.latency.quantization import WEIGHT_FORMATS
 from profiling.latency.results import Importer
 from profiling.latency.sampling import SAMPLINGS
 from profiling.latency.suites import SUITES
@@ -59,6 +60,7 @@ class Command(DatabaseCommand):
         add("--gpu", required=True, help="its name in the catalog, such as H100-SXM")
         add_engine_flags(parser)
         add("--name", help="the name to store a config.json under")
+        add("--weight-format", choices=WEIGHT_FORMATS, help="where only its name says, if asked")
         add("--suite", choices=SUITES, help="a named set of configurations")
         add("--plan", type=Path, metavar="FILE", help="write the plan for another host, and stop")
         add(
@@ -95,6 +97,9 @@ class Command(DatabaseCommand):
             engine = configurations[0].engine
             gpus = options["gpus"] or (1 if options["plan"] else gpus_here(gpu))
             plan = make_plan(configurations, limits, fresh=options["fresh"], wanted=wanted)
+        except Question as error:
+            flag, choices = error.field.replace("_", "-"), ", ".join(error.choices)
+            raise CommandError(f"{error.text} Set --{flag} to one of: {choices}.") from None
         except (BadData, CannotAnswer, machine.DriverError) as error:
             raise CommandError(error) from None
         self.describe(plan)
@@ -110,7 +115,9 @@ class Command(DatabaseCommand):
             raise CommandError("Name a model, or a --suite.", returncode=2)
         if name and len(models) != 1:
             raise CommandError("--name goes with one config.json.", returncode=2)
-        choices = {"model": [stored_name(model, name) for model in models]}
+        if (weights := options["weight_format"] or "") and len(models) != 1:
+            raise CommandError("--weight-format goes with one model.", returncode=2)
+        choices = {"model": [stored_name(model, name, weights) for model in models]}
         choices |= {setting: options[setting] for setting in SETTINGS if options[setting]}
         asked = SUITES[options["suite"]](gpu.name) if options["suite"] else []
         engine = asked[0].engine if asked else options["engine"] or VLLM.name
@@ -221,17 +228,20 @@ def gpus_here(gpu: Gpu) -> int:
     return max(sum(device.name in gpu.device_names for device in machine.devices()), 1)
 
 
-def stored_name(model: str, name: str | None) -> str:
-    """The name of a model, which is added first if it is a file or is only on the Hub."""
-    if not name and ServedModel.objects.filter(name=model).exists():
+def stored_name(model: str, name: str | None, weight_format: str) -> str:
+    """The name of a model, which is added first if it is on disk or is only on the Hub."""
+    if not (name or weight_format) and ServedModel.objects.filter(name=model).exists():
         return model
     path = Path(model)
     if name or path.suffix == ".json":
+        path = path / "config.json" if path.is_dir() else path
         if not name and path.name == "config.json":
             raise BadData(f"Give {path} a name with --name.")
-        name = name or path.stem.replace("--", "/", 1)
-        return model_configs.add_model(name, model_configs.read_config(path)).name
+        name, files = name or path.stem.replace("--", "/", 1), checkpoints.read(path)
+        return model_configs.add_model(name, weight_format=weight_format, **files).name
     try:
-        return model_configs.add_model(model).name
+        return model_configs.add_model(model, weight_format=weight_format).name
+    except Question:
+        raise
     except BadData as error:
         raise BadData(f"{error}{ServedModel.suggestion(model)}") from None
