@@ -28,6 +28,7 @@ class Slot:
     uuid: str
     device_name: str
     busy: bool
+    other_use: str | None  # What else is using it, which would slow any timing.
 
     def suits(self, job: Job, gpu: Gpu) -> bool:
         is_that_gpu = self.device_name in gpu.device_names
@@ -40,8 +41,8 @@ class Slot:
         return bool(version) and job.configuration.engine_version in ("", version)
 
     def has_gpus_for(self, task: Task) -> bool:
-        alike = sum(gpu["name"] == self.device_name for gpu in self.host.gpus)
-        return gpus_needed(task.spec) <= alike
+        alike = [gpu for gpu in self.host.gpus if gpu["name"] == self.device_name]
+        return gpus_needed(task.spec) <= sum(not gpu["warning"] for gpu in alike)
 
 
 def slots() -> list[Slot]:
@@ -49,7 +50,7 @@ def slots() -> list[Slot]:
     taken = {(each.host_id, each.gpu_uuid) for each in running}
     taken_whole = {each.host_id for each in running if each.whole_host}
     return [
-        Slot(host, gpu["uuid"], gpu["name"], busy or bool(gpu["assignment"]))
+        Slot(host, gpu["uuid"], gpu["name"], busy or bool(gpu["assignment"]), gpu["warning"])
         for host in Host.objects.online()
         for gpu in host.gpus
         for busy in [host.id in taken_whole or (host.id, gpu["uuid"]) in taken]
@@ -109,7 +110,7 @@ def _trace(job: Job, queued: list[Task], every: list[Slot]) -> Iterator[tuple[Ho
 
 def _measure(job: Job, queued: list[Task], every: list[Slot]) -> Iterator[tuple[Host, Order]]:
     gpu = Gpu.named(job.config["gpu"])
-    suitable = [slot for slot in every if slot.suits(job, gpu)]
+    suitable = [slot for slot in every if slot.suits(job, gpu) and not slot.other_use]
     if all(slot.busy for slot in suitable):
         return
     model = ServedModel.named(job.config["model"])

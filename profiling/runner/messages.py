@@ -69,7 +69,8 @@ class Ended(Message):
     status: int  # The probe's exit status.
     reason: str = ""
     trace: str | None = None
-    warning: Line | None = None
+    warning: Line | None = None  # Something else was using its GPU.
+    run: str | None = Field(None, max_length=200)  # The id in its results' header.
 
 
 Report = Heartbeat | Result | Log | Ended

@@ -73,6 +73,9 @@ def waiting_for(job: Job) -> str | None:
         )
         other = " A job's engine_version chooses another version." if has_other else ""
         return f"{wanted} Start `dooly worker` on one.{''.join(sorted(found)[:5])}{other}"
+    if all(slot.other_use for slot in suitable):
+        first = suitable[0]
+        return f"A {name} that nothing else is using. On {first.host}: {first.other_use}"
     backends = {"", *(backend for slot in suitable for backend in slot.host.backends)}
     if not (able := [task for task in queued if task.backend in backends]):
         return f"A host with {name} that has the backend {queued[0].backend}."

@@ -6,9 +6,10 @@ from django.db import DataError, transaction
 from django.utils import timezone
 
 from profiling.latency import formats, tracing
+from profiling.latency.curation.changes import set_retired
 from profiling.latency.errors import BadData, CannotAnswer
 from profiling.latency.formats import Failed, Header, Measured, SignatureFields
-from profiling.latency.models import ServedModel
+from profiling.latency.models import Run, ServedModel
 from profiling.latency.results import Importer
 from profiling.runner import jobs
 from profiling.runner.messages import Ended, Heartbeat, Log, Report, Result
@@ -97,9 +98,7 @@ def _fail(task: Task, error: str) -> None:
 def _ended(assignment: Assignment, report: Ended) -> None:
     job, reason = assignment.job, printable(report.reason)[:LONGEST_ERROR]
     if report.warning:
-        warning = f"{assignment.host_name}: {report.warning} These timings may be too slow."
-        job.warnings = list(dict.fromkeys([*job.warnings, warning]))
-        job.write(warning)
+        return _disturbed(assignment, report)
     to_trace = assignment.tasks.filter(signature="", status=Task.Status.RUNNING).first()
     if to_trace and report.status in (0, 1):  # Any other status may be the machine's fault.
         _traced(to_trace, report.trace if report.status == 0 else None, reason)
@@ -107,6 +106,19 @@ def _ended(assignment: Assignment, report: Ended) -> None:
         jobs.settle(job)
     ending = f"The probe on {assignment.host_name} ended with status {report.status}: {reason}"
     jobs.release(assignment, ending)
+
+
+def _disturbed(assignment: Assignment, report: Ended) -> None:
+    """Timings taken beside another process are too slow, so they are taken again."""
+    job, cause = assignment.job, f"{assignment.host_name}: {report.warning}"
+    if report.run:
+        runs = Run.objects.filter(id=printable(report.run))
+        set_retired(runs, True, who=assignment.host_name, why=cause)
+        assignment.tasks.update(status=Task.Status.RUNNING, points=0, error="")
+        warning = f"{cause} What was measured beside it is retired."
+        job.warnings, job.error = list(dict.fromkeys([*job.warnings, warning])), ""
+        job.finished = None
+    jobs.release(assignment, cause, counts=bool(report.run))
 
 
 def _traced(task: Task, output: str | None, reason: str) -> None:

@@ -88,5 +88,6 @@ def test_a_plan_for_another_host_holds_the_collectives_if_that_has_the_gpus(dool
 def test_the_command_counts_the_gpus_of_its_own_machine(dooly, fake_probe, monkeypatch):
     gpus = [Device(uuid=f"GPU-{n}", name="NVIDIA H200", index=n) for n in range(2)]
     monkeypatch.setattr("profiling.runner.host.machine.devices", lambda: gpus)
+    monkeypatch.setattr("profiling.runner.host.machine.other_use", lambda device: None)
     dooly(*PROFILE)
     assert sources() == ["measured", "measured"]

@@ -277,15 +277,28 @@ def test_a_cpu_never_measures_for_a_gpu_even_if_the_catalog_says_so():
         fixtures.measure(ON_H200)
 
 
-def test_another_process_on_the_gpu_becomes_a_warning():
+def test_what_was_measured_beside_another_process_is_retired_and_measured_again():
     FakeHost("a")
     job = linears()
     [order] = orders()
     report_results(order)
-    end(order, warning="Another process is using the GPU.")
-    assert now(job).warnings == [
-        "a: Another process is using the GPU. These timings may be too slow."
-    ]
+    end(order, warning="Another process is using the GPU.", run=str(order.assignment))
+    assert (now(job).status, now(job).finished) == ("queued", None)
+    assert now(job).warnings[0].startswith("a: Another process is using the GPU.")
+    usable = Sweep.objects.usable().filter(run__gpu__name="H200-SXM")
+    assert not usable.exists()
+    work_until_idle()
+    assert now(job).status == "done" and usable.count() == len(order.plan["tasks"])
+
+
+def test_a_job_that_is_disturbed_every_time_fails():
+    FakeHost("a")
+    job = linears()
+    for _ in range(jobs.MOST_ATTEMPTS):
+        [order] = orders()
+        report_results(order)
+        end(order, warning="Another process is using the GPU.", run=str(order.assignment))
+    assert now(job).status == "failed" and "Another process" in now(job).error
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from django.core.management import CommandError, call_command
 
 from profiling.latency.configuration import Configuration
 from profiling.latency.coverage import availability
-from profiling.latency.models import ServedModel
-from profiling.runner import broker, dispatch, jobs, messages
+from profiling.latency.models import Run, ServedModel
+from profiling.runner import broker, dispatch, jobs, messages, outlook
 from profiling.runner.coordinator import Coordinator
 from profiling.runner.host import machine
 from profiling.runner.host.worker import AlreadyServed, Worker
@@ -116,12 +116,34 @@ def test_cancelling_ends_the_probe(pair, monkeypatch):
     assert execution.process.returncode < 0
 
 
-def test_a_job_is_warned_of_another_process_on_its_gpu(pair, monkeypatch):
+def test_a_job_waits_while_another_process_is_on_its_gpu(pair, monkeypatch):
+    monkeypatch.setattr("profiling.runner.host.execution.LEAVING_S", 0)
     monkeypatch.setenv("PID", "4242")
     job = jobs.create(ON_H200, only=["linear"])
+    pair.until(lambda: job.refresh_from_db() or "pid 4242" in (outlook.waiting_for(job) or ""))
+    assert not dispatch.assign() and not job.tasks.exclude(status="queued", attempts=0).exists()
+    monkeypatch.delenv("PID")
+    for device in pair.worker.devices.values():
+        device.warning = machine.other_use(device)  # As the worker's watch does.
     pair.finish(job)
-    job.refresh_from_db()
-    assert "Another process is using the GPU (pid 4242" in job.warnings[0]
+    assert (job.status, job.warnings) == ("done", [])
+
+
+def test_a_process_that_comes_during_a_probe_retires_its_run(pair, monkeypatch):
+    monkeypatch.setattr("profiling.runner.host.execution.LEAVING_S", 0)
+    looks = iter([None])
+    monkeypatch.setattr(machine, "other_use", lambda _: next(looks, "Another process is there."))
+    job = jobs.create(ON_H200, only=["linear"])
+    pair.until(lambda: job.refresh_from_db() or job.warnings)
+    assert job.status == "queued"
+    assert Run.objects.get(gpu__name="H200-SXM").retired
+
+
+def test_the_profile_command_refuses_a_gpu_in_use(tiny, dooly, fake_probe, monkeypatch):
+    monkeypatch.setenv("PID", "4242")
+    with pytest.raises(CommandError, match="pid 4242.*CUDA_VISIBLE_DEVICES"):
+        dooly("profile", "acme/tiny", "--gpu", "H200-SXM")
+    assert not Run.objects.filter(gpu__name="H200-SXM").exists()
 
 
 def test_messages_that_make_no_sense_are_dropped(pair):

@@ -5,6 +5,7 @@ import os
 import subprocess
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Sequence
 from itertools import count
 from pathlib import Path
@@ -16,6 +17,7 @@ from profiling.runner.host import machine
 from profiling.runner.messages import Device, Ended, Log, Order, Report, Result
 
 NOT_STARTED = 127
+LEAVING_S = 10.0
 MOST_LOG_LINES = 2000
 LONGEST_LOG_LINE = 2000
 
@@ -32,18 +34,18 @@ class Execution:
         """A plan with collectives takes as many of the host's other GPUs as they need."""
         needed = max(map(gpus_needed, (order.plan or {}).get("tasks", [])), default=1)
         alike = [each for each in neighbours if each.name == device.name and each is not device]
-        self.devices = [device, *alike][:needed]
+        self.devices = [device, *sorted(alike, key=lambda each: bool(each.warning))][:needed]
         self.order, self.device, self.timing_lock, self.report = order, device, timing_lock, report
         self.process: subprocess.Popen[str] | None = None
         self.stopped = False
         self.last_words = ""
+        self.run_id: str | None = None
         self.log_numbers = count(1)
 
     def run(self) -> Ended:
         measures = self.order.trace is None
-        warning = self.other_use() if measures else None
-        if warning:
-            self.log(f"Warning: {warning}")
+        if measures and (warning := self.other_use()):
+            return Ended(assignment=self.order.assignment, status=NOT_STARTED, warning=warning)
         try:
             status, output = self.run_probe()
         except OSError as error:
@@ -53,11 +55,21 @@ class Execution:
             status=status,
             reason=self.last_words,
             trace=output,
-            warning=warning or (self.other_use() if measures else None),
+            warning=self.other_use() if measures else None,
+            run=self.run_id,
         )
 
     def other_use(self) -> str | None:
-        return next(filter(None, map(machine.other_use, self.devices)), None)
+        """A probe's own processes can take a moment to leave the GPU, so it waits for that."""
+        deadline = time.monotonic() + LEAVING_S
+        while True:
+            found = [machine.other_use(device) for device in self.devices]
+            if not any(found) or self.stopped or time.monotonic() >= deadline:
+                break
+            time.sleep(1)
+        for device, warning in zip(self.devices, found, strict=True):
+            device.warning = warning
+        return next(filter(None, found), None)
 
     def stop(self) -> None:
         self.stopped = True
@@ -117,7 +129,7 @@ class Execution:
             if not isinstance(line, dict):
                 self.log(f"Not a result: {text[:200]}")
             elif header is None:
-                header = line
+                header, self.run_id = line, str(line.get("run"))[:200]
             else:
                 self.report(Result(assignment=self.order.assignment, header=header, line=line))
 

@@ -136,6 +136,6 @@ class Worker:
                 if device.assignment:  # It may have seen the probe.
                     break
                 if warning and not device.warning:
-                    self.say(f"Warning, {device.name}: {warning}")
+                    self.say(f"{device.name}: {warning} Nothing is measured until it is free.")
                 device.warning = warning
             time.sleep(WATCH_S)

@@ -1,6 +1,7 @@
 """`dooly profile`"""
 
 import json
+import os
 from argparse import ArgumentParser, ArgumentTypeError, _ActionsContainer
 from collections import Counter
 from contextlib import closing
@@ -201,6 +202,12 @@ class Command(DatabaseCommand):
             raise CommandError(
                 f"Measuring needs {engine.title}. {engine.install} "
                 "For a GPU on another machine, use --plan FILE."
+            )
+        takes_turns = "DOOLY_GPU_LOCK" in os.environ
+        if not takes_turns and (other_use := machine.other_use(machine.devices()[0])):
+            raise CommandError(
+                f"{other_use} It would slow the timings. "
+                "Stop it, or choose another GPU with CUDA_VISIBLE_DEVICES."
             )
         importer, left, problems = Importer(), set(plan.tasks), []
         try:
