@@ -19,7 +19,7 @@ from simulation.core.loop import Loop
 from simulation.core.result import Result
 from simulation.core.settings import SchedulerSettings
 from simulation.core.simulator import Progress, Run
-from simulation.core.workload import NO_PREFIX, Workload
+from simulation.core.workload import Workload
 
 ROWS_BETWEEN_REPORTS = 10_000
 
@@ -55,25 +55,25 @@ class Tokens:
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
         self._chain_ends = np.cumsum(workload.hash_counts)
+        self._chain_tokens = workload.chain_tokens()
         self._ids: dict[tuple[str, int], int] = {}
 
-    def own(self, index: int) -> int:
-        """The token that fills the rest of a request's prompt, and its output."""
+    def at(self, index: int, position: int) -> int:
+        """A token of a request's prompt, or past that of its reply."""
+        workload = self.workload
+        if position < workload.prefix_tokens[index]:
+            return self._id("prefix", workload.prefix_id[index])
+        if position < self._chain_tokens[index]:
+            start = self._chain_ends[index] - workload.hash_counts[index]
+            block = start + position // workload.hash_block_tokens
+            return self._id("hash", workload.hash_ids[block])
         return self._id("request", index)
 
     def prompt(self, index: int) -> list[int]:
-        workload, end = self.workload, self._chain_ends[index]
-        length = int(workload.input_tokens[index])
-        tokens: list[int] = []
-        if workload.prefix_id[index] != NO_PREFIX:
-            tokens += [self._id("prefix", workload.prefix_id[index])] * workload.prefix_tokens[
-                index
-            ]
-        for hash_id in workload.hash_ids[end - workload.hash_counts[index] : end]:
-            tokens += [self._id("hash", hash_id)] * min(
-                workload.hash_block_tokens, length - len(tokens)
-            )
-        return tokens + [self.own(index)] * (length - len(tokens))
+        length = int(self.workload.input_tokens[index])
+        shared = min(self.workload.prefix_tokens[index] + self._chain_tokens[index], length)
+        tokens = [self.at(index, position) for position in range(shared)]
+        return tokens + [self._id("request", index)] * (length - len(tokens))
 
     def _id(self, kind: str, name: int) -> int:
         return self._ids.setdefault((kind, name), len(self._ids))
@@ -124,8 +124,8 @@ class VllmScheduler:
             req_ids=ids,
             **(rows if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__ else {}),
             sampled_token_ids=[
-                [self._tokens.own(int(id_))] if sample else []
-                for id_, sample in zip(ids, samples, strict=True)
+                [self._tokens.at(int(id_), request.num_computed_tokens)] if sample else []
+                for id_, request, sample in zip(ids, requests, samples, strict=True)
             ],
         )
         self._in_flight.append((decision, output))

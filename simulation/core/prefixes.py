@@ -34,7 +34,7 @@ class Prefixes(Struct):
         ends = np.cumsum(counts)
         shared_before = np.concatenate([[0], np.cumsum(uses[chain_nodes] > 1)])
         depths = shared_before[ends] - shared_before[ends - counts]
-        chain_tokens = np.minimum(depths * workload.hash_block_tokens, workload.input_tokens)
+        chain_tokens = np.minimum(depths * workload.hash_block_tokens, workload.chain_tokens())
         self.starts = np.where(has_id, len(chain_nodes) + np.cumsum(has_id) - 1, ends - counts)
         self.depths = np.where(has_id, 1, depths)
         self.shared_tokens = np.where(has_id, workload.prefix_tokens, chain_tokens)

@@ -19,7 +19,8 @@ class Workload:
 
     Or a request has a chain of hashes, each naming the next `hash_block_tokens` of its prompt,
     and two requests share as much as their chains agree from the start. `hash_ids` holds the
-    chains end to end, and `hash_counts` the length of each.
+    chains end to end, and `hash_counts` the length of each. A chain with more hashes than its
+    prompt needs goes on into the reply, with which a later turn's prompt can then begin.
 
     With `concurrency`, that many clients send the requests in order, each its next when its
     last one ends, and `arrival_s` is not used.
@@ -93,6 +94,12 @@ class Workload:
 
     def __len__(self) -> int:
         return len(self.input_tokens)
+
+    def chain_tokens(self) -> NDArray[np.int64]:
+        """How many of each request's tokens its hashes name."""
+        named = self.hash_counts * self.hash_block_tokens
+        into_reply = named - self.hash_block_tokens >= self.input_tokens
+        return np.minimum(named, self.input_tokens + into_reply * self.output_tokens)
 
     def subset(self, indices: NDArray[np.int64]) -> Workload:
         """The requests at `indices`, in the order that they have here."""

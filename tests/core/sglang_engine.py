@@ -150,8 +150,9 @@ class Engine(Scheduler):
         return plan
 
     def run_batch(self, batch):
-        own = [self.case["own_tokens"][int(request.rid)] for request in batch.reqs]
-        return GenerationBatchResult(next_token_ids=torch.tensor(own))
+        places = zip(batch.reqs, batch.seq_lens.tolist(), strict=True)
+        sampled = [self.case["tokens"][int(request.rid)][length] for request, length in places]
+        return GenerationBatchResult(next_token_ids=torch.tensor(sampled))
 
 
 class _Kernel:

@@ -51,6 +51,16 @@ def test_a_shared_prefix_is_hit_in_whole_blocks_and_never_includes_the_last_toke
     assert not run(workload, enable_prefix_caching=False).cached_tokens.any()
 
 
+@pytest.mark.parametrize("chain, hit", [([0, 1], 32), ([0, 1, 2, 3], 64)])
+def test_only_a_chain_longer_than_its_prompt_shares_the_reply(chain, hit):
+    rows = [
+        {"arrival_s": 0, "input_tokens": 32, "output_tokens": 40, "hash_ids": chain},
+        {"arrival_s": 9, "input_tokens": 90, "output_tokens": 1, "hash_ids": [0, 1, 2, 3]},
+    ]
+    workload = Workload.from_requests(rows, hash_block_tokens=16)
+    assert run(workload).cached_tokens.tolist() == [0, hit]
+
+
 def test_chains_of_hashes_share_only_as_far_as_they_agree_from_the_start():
     chains = [[0, 2, 3], [0, 2, 4], [9, 2, 3], [2, 0, 3], [0, 2, 3, 5], []]
     rows = [

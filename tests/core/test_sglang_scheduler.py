@@ -70,10 +70,11 @@ def witness(workload, settings):
         forest.make_room()
     tokens, indices = Tokens(workload), range(len(workload))
     prompts = [[(t, len(list(same))) for t, same in groupby(tokens.prompt(i))] for i in indices]
+    lengths = workload.input_tokens + workload.output_tokens
     case = {
         "settings": asdict(settings),
         "requests": list(zip(prompts, workload.output_tokens.tolist(), strict=True)),
-        "own_tokens": [tokens.own(index) for index in indices],
+        "tokens": [[tokens.at(i, at) for at in range(lengths[i] + 1)] for i in indices],
         "arrivals": seen.arrivals[:-1],
     }
     return {"rejected": run.rejected.tolist(), "passes": seen.passes}, case
