@@ -45,9 +45,11 @@ def import_file(path: Path, options: dict[str, Any]) -> str:
         ]
         raise CommandError(f"{path}: {_with_flags(' '.join(causes))}") from error
     span = "no times" if upload.duration_s is None else f"{upload.duration_s:,.3f} s"
+    counts = {"cached input tokens": upload.cached_tokens, "sessions": upload.num_sessions}
+    shared = "".join(f"{count:,} {what}, " for what, count in counts.items() if count)
     summary = (
         f"{path}: {upload.format}, {upload.num_requests:,} requests, {upload.input_tokens:,} input "
-        f"and {upload.output_tokens:,} output tokens, {span}. "
+        f"and {upload.output_tokens:,} output tokens, {shared}{span}. "
         f'Simulate it with "workload": {json.dumps({"id": upload.pk})}.'
     )
     return "\n  ".join([summary, *map(_with_flags, upload.warnings)])

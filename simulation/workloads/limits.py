@@ -16,7 +16,9 @@ MAX_JSON_CHARACTERS = 256 * 2**20  # what is parsed in one piece: a document, or
 MAX_CELL_CHARACTERS = 16 * 2**20  # a cell or a line of a table
 MAX_COLUMNS = 1000
 MAX_UPLOAD_LINES = 6_000_000
-MAX_NESTING = 3  # fields of a JSON record that lie deeper are not offered as columns
+MAX_NESTING = 3  # fields of a JSON record that lie deeper are not offered as columns,
+MAX_DEPTH = 8  # but for token counts and the like, down to here
+MAX_ROW_REQUESTS = 10**11  # of a row of totals, before a window or a sample
 
 Count = Annotated[int, Field(ge=1, le=MAX_REQUESTS)]
 Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS)]

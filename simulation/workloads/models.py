@@ -30,6 +30,8 @@ class Upload(models.Model):
     input_tokens = models.BigIntegerField(help_text="The total.")
     output_tokens = models.BigIntegerField(help_text="The total.")
     repeated_tokens = models.BigIntegerField(help_text="Input that repeats an earlier prefix.")
+    cached_tokens = models.BigIntegerField(default=0, help_text="The total that the file reports.")
+    num_sessions = models.BigIntegerField(default=0, help_text="Distinct session ids.")
     duration_s = models.FloatField(null=True, help_text="Last arrival minus first; null if none.")
     concurrency = models.IntegerField(null=True, help_text="Clients, if recorded in a closed loop.")
     skipped = models.BigIntegerField(help_text="Rows that could not be used.")
@@ -60,6 +62,8 @@ class Upload(models.Model):
             input_tokens=int(traffic.input_tokens.sum()),
             output_tokens=int(traffic.output_tokens.sum()),
             repeated_tokens=int(reuse(traffic).tokens.sum()),
+            cached_tokens=reading.cached_tokens,
+            num_sessions=reading.num_sessions,
             duration_s=traffic.duration_s,
             concurrency=reading.concurrency,
             skipped=reading.skipped.count,

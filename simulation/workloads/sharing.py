@@ -21,6 +21,15 @@ def scramble(values: NDArray[Any]) -> NDArray[Any]:
     return values ^ (values >> 31)
 
 
+def copied_chains(counts: Integers, sources: Integers, blocks: Integers) -> Integers:
+    """Chains of these lengths, end to end. Each starts with `blocks` ids of an earlier one."""
+    starts, ids = np.cumsum(counts) - counts, np.arange(counts.sum())
+    copies = np.column_stack([starts, starts[sources], blocks])[blocks > 0]
+    for here, there, size in zip(*copies.T.tolist(), strict=True):
+        ids[here : here + size] = ids[there : there + size]
+    return ids
+
+
 def reuse(traffic: Traffic) -> Reuse:
     """As a cache that never evicts would find it."""
     if traffic.hash_ids is not None and traffic.hash_counts is not None:

@@ -8,9 +8,9 @@ from pydantic import Field, model_validator
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic refuses typing's own.
 
 from dooly_web.errors import BadInput
-from dooly_web.inputs import Input
+from dooly_web.inputs import Input, Line
 from simulation.core.workload import Workload
-from simulation.workloads import limits
+from simulation.workloads import limits, sessions
 from simulation.workloads.models import Upload
 from simulation.workloads.standin.description import StandIn
 from simulation.workloads.standin.generating import generate
@@ -33,6 +33,8 @@ class InlineRequest(TypedDict):
     arrival_s: NotRequired[limits.Seconds | None]
     prefix_id: NotRequired[Annotated[int, Field(ge=0, lt=2**63)] | None]
     prefix_tokens: NotRequired[limits.PrefixTokens | None]
+    session_id: NotRequired[Line | int | None]
+    cached_tokens: NotRequired[limits.PrefixTokens | None]
 
 
 InlineRequests = Annotated[
@@ -88,6 +90,8 @@ class WorkloadSpec(Input):
                 problem = "needs `arrival_s`, unless the workload has a `concurrency`"
             elif shared and shared > request["input_tokens"]:
                 problem = "has more `prefix_tokens` than `input_tokens`"
+            elif (request.get("cached_tokens") or 0) > request["input_tokens"]:
+                problem = "has more `cached_tokens` than `input_tokens`, which includes them"
             elif shared if request.get("prefix_id") is None else shared is None:
                 problem = "needs `prefix_id` and `prefix_tokens` together"
             else:
@@ -109,7 +113,7 @@ class WorkloadSpec(Input):
 
     def _build(self) -> Workload:
         if self.requests:
-            return Workload.from_requests(self.requests, self.concurrency)
+            return sessions.from_requests(self.requests, self.concurrency)
         if synthetic := self.synthetic:
             rate = synthetic.rate or DEFAULT_RATE
             times = arrivals(synthetic.num_requests, rate, synthetic.burstiness, synthetic.seed)

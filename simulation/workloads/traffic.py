@@ -38,6 +38,9 @@ class Traffic:
     hash_counts: Integers | None = None
     hash_ids: Integers | None = None  # every request's ids, one after the other
     hash_block_tokens: int = 0
+    # Only until `sessions.with_shared_prefixes` has turned them into hashes.
+    session_id: Integers | None = None
+    cached_tokens: Integers | None = None
 
     def __len__(self) -> int:
         return len(self.input_tokens)

@@ -4,11 +4,14 @@ import io
 import json
 import zipfile
 from datetime import datetime, timedelta
+from pathlib import Path
 
 import numpy as np
 import openpyxl
+import pytest
 
 from simulation.workloads.readers.options import ReadOptions
+from simulation.workloads.readers.outcome import Question
 from simulation.workloads.readers.reading import read
 from simulation.workloads.traffic import Traffic
 
@@ -58,6 +61,17 @@ def as_file(content, name="trace.csv"):
 
 def load(content, uploaded=True, **options):
     return read(as_file(content), ReadOptions(**options), uploaded=uploaded)
+
+
+def asked(content, **options):
+    """The field and the choices of the question that a file gets."""
+    with pytest.raises(Question) as question:
+        load(content, **options)
+    return question.value.field, question.value.choices
+
+
+def log(name):
+    return (Path(__file__).parent / "logs" / name).read_bytes()
 
 
 def rows_of(reading):

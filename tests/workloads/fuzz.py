@@ -17,6 +17,7 @@ from simulation.workloads.standin.fitting import fit
 from simulation.workloads.traffic import Traffic
 from tests.workloads import files
 from tests.workloads.test_saved_files import DATES, SAVED
+from tests.workloads.test_usage import ANTHROPIC, OPENAI
 
 PIECES = [
     *(bytes([byte]) for byte in b"\"',;\t\n\r\0.-+:/[]{}\\ \xff0"),
@@ -34,6 +35,13 @@ OPTIONS = {
     "date_order": ["day-first", "month-first"],
     "time_column": ["none", "column 1", "hash_ids"],
     "input_column": ["TIMESTAMP", "hash_ids", "column 2"],
+    "count_column": ["output_length", "ts"],
+    "date_column": ["ts", "TIMESTAMP", "date"],
+    "cached_column": ["hash_ids", "prefix_tokens"],
+    "session_column": ["hash_ids", "ts"],
+    "row_tokens": ["mean"],
+    "bucket_s": [0, 1e10],
+    "rounded_times": ["spread"],
     "block_tokens": [1, 2**24],
     "start_s": [0, 5],
     "duration_s": [1e-9, 1e10],
@@ -48,6 +56,9 @@ def originals():
         [{"timestamp": at, **lengths, "hash_ids": [1, at]} for at in range(4)],
         [{"arrival_time_ns": 1, "input_toks": 17, "output_toks": 2, "input_tok_ids": [5] * 17}] * 3,
         [{"ts": "2024-01-02T03:04:05Z", "x": lengths, "prefix_id": "a", "prefix_tokens": 9}] * 3,
+        [{"ts": 1.7e9, "usage": ANTHROPIC, "session_id": "a", "images": 0}] * 3,
+        [{"ts": 1.7e9 + at, "requests": 3, "usage": OPENAI} for at in (0, 60)],
+        [{"date": "2024-01-02", "time": "23:59:59", "tz": "Asia/Tokyo", **lengths}] * 3,
     ]
     shared = files.load(files.json_lines(records[0] * 15)).traffic
     contents = [

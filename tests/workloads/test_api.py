@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import pytest
 
 from simulation.workloads.models import Upload
+from simulation.workloads.readers.options import ReadOptions
 from simulation.workloads.spec import WorkloadSpec
 from tests.web.bodies import SIMULATIONS, simulation
 from tests.workloads.files import (
@@ -33,6 +36,8 @@ def test_an_upload_answers_with_its_totals_and_can_be_fetched_again(api, upload)
         "num_requests": 5,
         "input_tokens": 22752,
         "output_tokens": 1225,
+        "cached_tokens": 0,
+        "num_sessions": 0,
         "duration_s": 70,
         "skipped": 1,
         "warnings": ["Skipped 1 row with zero tokens in num_prefill_tokens: line 7."],
@@ -142,3 +147,11 @@ def test_a_stand_in_can_be_simulated_or_uploaded_after_its_trace_is_gone(api, up
     assert metrics["completed"] == 120
     answer = upload(response.content, num_requests=2500).json()
     assert (answer["format"], answer["num_requests"]) == ("traffic-stand-in", 2500)
+
+
+def test_every_answer_to_a_question_has_a_field_on_the_form_and_a_line_in_the_manual(api):
+    form = api.get("/workloads/").content.decode()
+    manual = (Path(__file__).parents[2] / "docs" / "workloads.md").read_text()
+    for name in ReadOptions.model_fields.keys() - {"seed", "name"}:
+        assert f'name="{name}"' in form
+        assert f"`{name}`" in manual or f"--{name.replace('_', '-')}" in manual

@@ -141,9 +141,10 @@ def test_json_of_any_usual_shape_is_read(content):
     assert rows_of(load(content)) == REQUESTS
 
 
-def test_a_column_that_appears_late_is_not_dropped_in_silence():
-    reading = load(json_lines([*RECORDS * 200, RECORDS[0] | {"prefix_id": 1}]))
-    assert "prefix_id was not read: it first appears at line 1001" in reading.warnings[0]
+def test_a_column_that_appears_late_is_read():
+    named = RECORDS[-1] | {"prefix_id": 1, "prefix_tokens": 80}
+    reading = load(json_lines([*RECORDS * 200, named, named]))
+    assert (len(reading.traffic), reuse(reading.traffic).tokens.sum()) == (1002, 80)
 
 
 def test_a_benchmark_gives_its_requests_in_order_with_what_they_measured():

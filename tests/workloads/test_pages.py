@@ -41,3 +41,13 @@ def test_a_stand_in_is_compared_with_its_trace_and_downloaded(page):
     with page.expect_download() as download:
         page.get_by_role("link", name="Download").click()
     assert json.loads(download.value.path().read_text())["format"] == "traffic-stand-in"
+
+
+def test_questions_about_a_usage_report_are_answered_on_the_form(page):
+    header = ["timestamp", "n", "input_tokens", "output_tokens", "cache_read_tokens", "chat_id"]
+    choose_file(page, text(header, [("2026-03-01 09:00", 20, 9000, 800, 3000, "a")]))
+    for answer in ("n", "Their total", "Separate: add them", "60"):
+        expect(page.get_by_role("button", name="Upload")).to_be_enabled()
+        page.get_by_role("button", name=answer, exact=True).click()
+    figures = ["20requests", "12,000input tokens", "1session", "3,000input tokens logged as cached"]
+    expect(page.locator(".stat")).to_contain_text(figures)

@@ -133,13 +133,13 @@ def test_dates_that_could_be_either_way_round_are_asked_about(monkeypatch, batch
 def test_a_date_read_before_the_order_was_known_is_not_kept_wrong(monkeypatch):
     monkeypatch.setattr(rows, "BATCH_ROWS", 1)
     with pytest.raises(Question, match="date_order"):
-        load(azure("12/02/2024 23:59:59", "13/02/2024 00:00:01"))
+        load(azure("02/12/2024 23:59:59", "02/13/2024 00:00:01"))
+    assert arrivals(load(azure("12/02/2024 23:59:59", "13/02/2024 00:00:01"))) == [0, 2]
 
 
-def test_one_ambiguous_date_changes_nothing_and_is_only_noted():
+def test_one_ambiguous_date_changes_nothing():
     reading = load(azure("01/02/2024 10:00:00", "01/02/2024 10:00:05"))
-    assert arrivals(reading) == [0, 5]
-    assert "no difference" in reading.warnings[0]
+    assert (arrivals(reading), reading.warnings) == ([0, 5], [])
 
 
 def test_times_of_day_need_no_date():
@@ -150,7 +150,6 @@ def test_times_of_day_need_no_date():
     "times, message",
     [
         (("15:46.7", "15:51.0"), "Excel drops"),
-        (("23:59:59", "00:00:01"), "next day"),
         (("2024-11-03 01:59:00 PDT", "2024-11-03 01:01:00 PST"), "mixes time zones"),
     ],
 )

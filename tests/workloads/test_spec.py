@@ -99,6 +99,7 @@ def test_another_rate_keeps_the_rhythm_and_opens_a_closed_loop():
         ({"requests": [REQUEST | {"arrival_s": float("inf")}]}, "requests.0.arrival_s:"),
         ({"requests": [REQUEST | {"prompt": "Hi"}]}, "requests.0.prompt: Unknown key"),
         ({"requests": [REQUEST, REQUEST | {"arrival_s": None}]}, "Request 1 needs `arrival_s`"),
+        ({"requests": [REQUEST | {"cached_tokens": 10}]}, "more `cached_tokens`"),
         ({"requests": [REQUEST | {"prefix_tokens": 4}]}, "together"),
         ({"requests": [REQUEST | {"prefix_id": 1, "prefix_tokens": 10}]}, "more `prefix_tokens`"),
     ],

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from dateutil import parser
 
 from simulation.workloads.readers.options import ReadOptions
-from simulation.workloads.readers.outcome import BadFile, Question
+from simulation.workloads.readers.outcome import BadFile, Question, printable
 from simulation.workloads.traffic import Integers
 
 NO_TIME = -1
@@ -17,7 +18,12 @@ EPOCH = datetime(1970, 1, 1)
 EPOCH_UTC = EPOCH.replace(tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
 SECOND, MINUTE, HOUR, DAY = 10**6, 60 * 10**6, 3600 * 10**6, 86400 * 10**6
+UNDATED = date(2000, 1, 1)  # a leap year, and far enough from 1970 to count back from
+# Where the year, the month and the day stand.
+ORDERS = {"day-first": (2, 1, 0), "month-first": (2, 0, 1), "year-first": (0, 1, 2)}
+OUT_OF_ORDER = 10 * MINUTE  # A log that is written as requests end steps back by up to this.
 
+COMPACT_DAY = re.compile(r"((?:19|20)\d\d)(0[1-9]|1[0-2])([0-3]\d)(\.0)?")
 COMPACT = re.compile(r"((?:19|20)\d\d)([01]\d)([0-3]\d)[T _-]?(\d\d)(\d\d)(\d\d)(\.\d+)?(Z?)")
 _CLOCK = re.compile(
     r"T?(?<!\d)(?P<hour>\d\d?):(?P<minute>\d\d)(:(?P<second>\d\d))?([.,:](?P<fraction>\d+))?(?!\d)"
@@ -27,6 +33,8 @@ _CLOCK = re.compile(
     r"(\s+(?P<zone>[A-Z]{2,4}T|UTC)\b)?(\s*[(\[].*[)\]])?"
 )
 _NUMERIC = re.compile(r"(?:[A-Za-z]+,? )?(\d{1,4})([./年-]) ?(\d\d?)[./月-] ?(\d{1,4})[.日]?")
+# Spreadsheets and pandas give a time of day one of these dates.
+NO_DATE = re.compile(r"^(1899-12-3[01]|190[04]-01-01|1970-01-01|0?1/0?[01]/1900|12/30/1899)[T ]")
 _LOST_HOUR = re.compile(r"\d\d:\d\d[.,]\d+")
 
 
@@ -43,20 +51,22 @@ class Dates:
         self, column: str, sample: Sequence[Any], options: ReadOptions, warnings: list[str]
     ) -> None:
         self._column, self._warnings = column, warnings
-        self._order: str | None = options.date_order
-        self._numeric: set[tuple[int, int, int]] = set()  # dates met that end with the year
-        self._assumed = False  # whether one was read before the order was known
+        self._orders: list[str] = [options.date_order] if options.date_order else list(ORDERS)
+        self._given = bool(options.date_order)
+        self._numeric: set[str] = set()  # dates met that do not start with a year of four digits
+        self._assumed: str | None = None  # the order in which one was read before it was known
+        self._first_day: date | None = None
         self._other_dates = False  # whether any was written in another way
         self._zones: set[str] = set()
-        self._last = NO_TIME
-        texts = [_text(cell) for cell in sample]
+        texts = [text_of(cell) for cell in sample]
         if sum(bool(_LOST_HOUR.fullmatch(text)) for text in texts) * 2 > len(texts):
             raise BadFile(
                 f"{column} holds only minutes and seconds, such as 15:46.7. Excel drops the date "
                 "and the hour when it saves such times as CSV. Use the original file, or .xlsx."
             )
-        written = list(filter(None, map(_split, texts)))
+        written = list(filter(None, map(split, texts)))
         self._undated = sum(not each.day for each in written) * 2 > len(written)
+        self._days = _Days(column, [each.microseconds for each in written], options)
 
     def read(self, cells: Sequence[Any]) -> Integers:
         """NO_TIME for a cell that holds none."""
@@ -67,7 +77,7 @@ class Dates:
                 # It would take a long number for a date, hence the test.
                 moment = datetime.fromisoformat(cell if cell[4] == "-" else "")
             except (ValueError, TypeError, LookupError):
-                written = _split(_text(cell))
+                written = split(text_of(cell))
                 if written and self._undated == (not written.day):
                     spelled[index] = written
             else:
@@ -81,7 +91,7 @@ class Dates:
                 times[index] = midnight + microseconds
         result = np.array(times, np.int64)
         if self._undated:
-            self._check_midnight(result[result != NO_TIME])
+            result[result != NO_TIME] = self._days.dated(result[result != NO_TIME])
         return result
 
     def finish(self) -> None:
@@ -95,73 +105,105 @@ class Dates:
             self._warnings.append(
                 f"Some times in {self._column} have a zone; those with none were read as UTC."
             )
-        if self._assumed and not self._order:
-            if self._other_dates:
-                raise self._which_order()
+        if self._assumed and len(self._orders) > 1 and self._other_dates:
+            raise self._which_order(self._orders)
+        if self._days.wrapped:
             self._warnings.append(
-                f"The date in {self._column} could be day-first or month-first. Every request "
-                "is on that one date, so it makes no difference."
+                f"{self._column} has no dates, so a time that is earlier than the one before was "
+                "read as the next day's. Set `earlier_time` if that is wrong."
             )
-
-    def _check_midnight(self, times: Integers) -> None:
-        if (np.diff(times, prepend=self._last) < -12 * HOUR).any():
-            raise BadFile(
-                f"{self._column} has no dates, and its times fall back by over 12 hours. That may "
-                "be the next day or rows out of order. Add the dates, or sort the rows."
-            )
-        self._last = times[-1] if times.size else self._last
 
     def _midnights(self, days: set[str]) -> dict[str, int | None]:
-        numeric = {day: found for day in days if (found := _NUMERIC.fullmatch(day))}
-        self._settle_order([found for found in numeric.values() if len(found[1]) <= 2])
-        midnights: dict[str, int | None] = {}
-        for day in days:
-            try:
-                parsed = self._numeric_date(numeric[day]) if day in numeric else _named_date(day)
+        self._settle_order({day for day in days if _open_to_order(day)})
+        midnights: dict[str, int | None] = dict.fromkeys(days)
+        for day in sorted(days):
+            if parsed := _date(day, self._orders[0]):
+                self._first_day = first = self._first_day or parsed
+                if parsed.year == UNDATED.year and not _NUMERIC.fullmatch(day):
+                    # With no year, December and January are a month apart.
+                    parsed += timedelta(366 * round((first - parsed).days / 366))
                 midnights[day] = (parsed - EPOCH.date()).days * DAY
-                self._other_dates |= day not in numeric or len(numeric[day][1]) > 2
-            except (ValueError, ArithmeticError):
-                midnights[day] = None
+                self._other_dates |= not _open_to_order(day)
         return midnights
 
-    def _settle_order(self, dates: list[re.Match[str]]) -> None:
-        if self._order or not dates:
+    def _settle_order(self, days: set[str]) -> None:
+        """An order is ruled out by a date that it cannot read and another can."""
+        if self._given or not (days := {day for day in days if is_day(day)}):
             return
-        self._numeric |= {(int(each[1]), int(each[3]), int(each[4])) for each in dates}
-        orders = {"day-first" for each in dates if int(each[1]) > 12 or each[2] == "."}
-        orders |= {"month-first" for each in dates if int(each[3]) > 12}
-        if len(orders) == 1 and not (self._assumed and "day-first" in orders):
-            self._order = orders.pop()
-        elif len(self._numeric) == 1:
-            self._assumed = True
-        else:
-            raise self._which_order()
+        self._numeric |= days
+        before = self._orders
+        self._orders = [order for order in before if all(_date(day, order) for day in days)]
+        if not self._orders or self._assumed not in (None, self._orders[0]):
+            fitting = (o for o in ORDERS if any(_date(day, o) for day in self._numeric))
+            raise self._which_order(list(fitting))
+        if len(self._orders) > 1:
+            if len(self._numeric) > 1:
+                raise self._which_order(self._orders)
+            self._assumed = self._orders[0]  # While there is one date, it makes no difference.
 
-    def _which_order(self) -> Question:
-        example = "{:02}/{:02}/{:02}".format(*min(self._numeric))
-        text = f"In {self._column}, does a date such as {example} begin with the day or the month?"
-        return Question(text, "date_order", ["day-first", "month-first"])
-
-    def _numeric_date(self, found: re.Match[str]) -> date:
-        first, second, third = int(found[1]), int(found[3]), int(found[4])
-        if len(found[1]) == 4:
-            return date(first, second, third)
-        year = third + 2000 * (third < 100)
-        return (
-            date(year, second, first) if self._order == "day-first" else date(year, first, second)
-        )
+    def _which_order(self, orders: list[str]) -> Question:
+        starts = " or ".join(f"the {order.removesuffix('-first')}" for order in orders)
+        example = printable(min(self._numeric), 40)
+        text = f"In {self._column}, does a date such as {example} begin with {starts}?"
+        return Question(text, "date_order", orders)
 
 
-def _named_date(text: str) -> date:
-    """Such as `Thu, 16 Nov 2023`. With no year, as in a system log, a leap year stands in."""
+class _Days:
+    """Gives times of day their days, from the order of the rows."""
+
+    def __init__(self, column: str, sample: list[int], options: ReadOptions) -> None:
+        self._column, self._given = column, options.earlier_time
+        steps = np.diff(sample)
+        small = steps[abs(steps) < 12 * HOUR]
+        self._direction = -1 if np.sign(small).sum() < 0 else 1  # The newest may come first.
+        self._last: int | None = None
+        self._day = 0
+        self.wrapped = False
+
+    def dated(self, times: Integers) -> Integers:
+        if self._given == "same-day" or not times.size:
+            return times
+        steps = self._direction * np.diff(times, prepend=self._last or times[0])
+        back = steps < -OUT_OF_ORDER
+        if not self._given and (steps[back] > -12 * HOUR).any():
+            raise Question(
+                f"{self._column} has no dates, and its times go back. Is such a time on the next "
+                "day, or are the rows of one day out of order?",
+                "earlier_time",
+                ["next-day", "same-day"],
+            )
+        late = (steps > DAY - OUT_OF_ORDER) & (steps < DAY)  # from before midnight, logged after
+        days = self._day + self._direction * np.cumsum(back.astype(np.int64) - late)
+        self._last, self._day = times[-1], days[-1]
+        self.wrapped |= not self._given and bool(days.any())
+        return times + days * DAY
+
+
+def _open_to_order(day: str) -> bool:
+    return bool((found := _NUMERIC.fullmatch(day)) and len(found[1]) <= 2)
+
+
+def is_day(text: str) -> bool:
+    return bool(text) and any(_date(text, order) for order in ORDERS)
+
+
+def _date(text: str, order: str) -> date | None:
+    """Such as 16.11.23 or `Thu, 16 Nov 2023`. A system log gives no year."""
     if not text:
-        return EPOCH.date()
-    if not re.search(r"\d", text) or not re.search(r"[A-Za-z]{3}", text):
-        raise ValueError(text)
-    return parser.parse(text, default=datetime(2000, 1, 1), ignoretz=True).date()
+        return UNDATED
+    with suppress(ValueError, ArithmeticError):
+        if found := _NUMERIC.fullmatch(text):
+            parts = found[1], found[3], found[4]
+            year, month, day = (parts[i] for i in ORDERS["year-first" if found[1][2:] else order])
+            if len(year) in (2, 4):
+                return date(int(year) + 2000 * (len(year) == 2), int(month), int(day))
+        elif re.search(r"\d", text) and re.search(r"[A-Za-z]{3}", text):
+            default = datetime.combine(UNDATED, time())
+            return parser.parse(text, default=default, ignoretz=True).date()
+    return None
 
 
-def _text(cell: Any) -> str:
+def text_of(cell: Any) -> str:
     if isinstance(cell, timedelta):  # A workbook's elapsed time.
         return (EPOCH + cell).isoformat() if 0 <= cell.days < 36500 else ""
     if isinstance(cell, date | time):
@@ -171,10 +213,12 @@ def _text(cell: Any) -> str:
     return " ".join(cell.split()).strip("=\"'") if isinstance(cell, str) and len(cell) < 100 else ""
 
 
-def _split(text: str) -> _Written | None:
+def split(text: str) -> _Written | None:
     """dateutil could read the whole, but it is 20 times as slow, and a trace has few dates."""
     if compact := COMPACT.fullmatch(text):
         text = compact.expand(r"\1-\2-\3 \4:\5:\6\7\8")
+    if compact := COMPACT_DAY.fullmatch(text):
+        text = compact.expand(r"\1-\2-\3")
     if not (clock := _CLOCK.search(text)):
         return _Written(text, 0, "") if text else None
     day = f"{text[: clock.start()]} {text[clock.end() :]}".strip(" ,:@_-").removesuffix(" at")

@@ -10,7 +10,7 @@ from operator import itemgetter
 from typing import IO, Any, cast
 
 from simulation.workloads import limits
-from simulation.workloads.readers.layouts import is_header
+from simulation.workloads.readers.names import is_header
 from simulation.workloads.readers.numbers import is_number
 from simulation.workloads.readers.options import ReadOptions
 from simulation.workloads.readers.outcome import BadFile, Skipped, choose_part

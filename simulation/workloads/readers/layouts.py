@@ -1,13 +1,16 @@
 """Which column is which: by a known format, by a usual name, or as the user says."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from simulation.workloads.readers.options import NO_COLUMN, ReadOptions
-from simulation.workloads.readers.outcome import Question
+import numpy as np
+
+from simulation.workloads.readers import names
+from simulation.workloads.readers.columns import NEEDED, Columns
+from simulation.workloads.readers.names import key
+from simulation.workloads.readers.numbers import is_number, numbers_in
+from simulation.workloads.readers.options import ReadOptions
 from simulation.workloads.readers.table import Table
+from simulation.workloads.readers.time_columns import choose_times, is_of_periods
 
 
 class Format(NamedTuple):
@@ -29,139 +32,115 @@ FORMATS = (
 )
 TABLE = Format("table", "")
 
-UNIT_WORDS = {
-    "ns": "ns|nanos|nanoseconds?",
-    "us": "us|μs|micros|microseconds?",
-    "ms": "ms|msecs?|millis|milliseconds?",
-    "s": "s|secs?|seconds?",
-    "min": "mins?|minutes?",
-    "h": "h|hours?",
-    "d": "days?",
-}
-_LENGTH = "(tokens?|toks|len|lens|length|tokencount|tokenlength)"
-_UNIT = "|".join(UNIT_WORDS.values())
-# Matched against a name in lower case, with only its letters and digits.
-USUAL_NAMES = {
-    "input": f"(num|n)?(input|prompt|context|prefill|request){_LENGTH}|tokensin|isl",
-    "output": f"(num|n)?(output|completion|generated|decode|response){_LENGTH}|tokensout|osl",
-    "time": "(arrival(time)?|arrivedat|timestamp|datetime|time|ts|starttime|requesttime"
-    f"|created(at)?)(utc|(in)?({_UNIT}))?",
-    "hash_ids": "(block)?hashids|blockhashes",
-    "token_ids": "(input|prompt)(tok|token)?ids",
-    "prefix_id": "prefixid",
-    "prefix_tokens": f"prefix{_LENGTH}",
-}
-MEANINGS = {
-    "input": "the number of tokens in each prompt",
-    "output": "the number of tokens in each reply",
-    "time": "each request's arrival time",
-}
 
-
-def _key(name: str) -> str:
-    return "".join(filter(str.isalnum, name[:200].casefold()))
-
-
-def _is(role: str, name: str) -> bool:
-    """`usage.prompt_tokens` counts as `prompt_tokens`."""
-    spellings = (name, name.rpartition(".")[2])
-    return any(re.fullmatch(USUAL_NAMES[role], _key(each)) for each in spellings)
-
-
-def is_optional_column(name: str) -> bool:
-    return len(name) < 50 and any(
-        _is(role, name) for role in USUAL_NAMES.keys() - {"input", "output"}
-    )
-
-
-def is_header(cells: Sequence[Any], options: ReadOptions) -> bool:
-    names = [cell for cell in cells[:1000] if isinstance(cell, str) and not cell.isdigit()]
-    return all(
-        any(_is(role, name) or (given and _key(name) == _key(given)) for name in names)
-        for role, given in (("input", options.input_column), ("output", options.output_column))
-    )
-
-
-def unit_in(name: str) -> str | None:
-    """The unit at the end of `arrival_ms`, `Time (s)` or `timestampMs`."""
-    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
-    last = words[-1] if words else ""
-    return next((unit for unit, word in UNIT_WORDS.items() if re.fullmatch(word, last)), None)
-
-
-@dataclass
-class Layout:
-    format: Format
-    columns: dict[str, int]  # by role, as in USUAL_NAMES
-
-
-def find_layout(table: Table, options: ReadOptions) -> Layout:
-    keys = [_key(name) for name in table.names]
-    known = (each for each in FORMATS if set(map(_key, each.columns.split())) <= set(keys))
-    format_ = next(known, TABLE)
-    own = dict(zip(MEANINGS, map(_key, format_.columns.split()), strict=False))
-    usual = {
-        role: [index for index, name in enumerate(table.names) if _is(role, name)]
-        for role in USUAL_NAMES
+def find_layout(table: Table, options: ReadOptions) -> tuple[Format, Columns]:
+    keys = [key(name) for name in table.names]
+    known = (each for each in FORMATS if set(map(key, each.columns.split())) <= set(keys))
+    format_, columns = next(known, TABLE), Columns(table, options)
+    own = {
+        role: [column for column, each in enumerate(keys) if each == key(name)]
+        for role, name in zip((*NEEDED, "time"), format_.columns.split(), strict=False)
     }
-    usual |= {role: [i for i, key in enumerate(keys) if key == own[role]] for role in own}
-    if "prompt" in keys and any(
-        isinstance(cell, list) for cell in table.sample(keys.index("prompt"))
-    ):
-        usual["token_ids"].append(keys.index("prompt"))
-    usual["input"] = usual["input"] or usual["token_ids"]  # A list of ids has a length.
+    token_ids = columns.named("token_ids") + [
+        column
+        for column, each in enumerate(keys)
+        if each == "prompt" and any(isinstance(cell, list) for cell in table.sample(column))
+    ]
+    usual = {role: own.get(role) or _sums_first(table, columns.named(role)) for role in NEEDED}
+    # A list of ids has a length.
+    usual["input"] = usual["input"] or columns.named("uncached") or token_ids[:1]
+    for role, likely in usual.items():
+        columns.choose(role, likely, "" if columns.disagree(likely) else None)
 
-    columns: dict[str, int] = {}
-    for role in MEANINGS:
-        column = _choose(
-            table, role, getattr(options, f"{role}_column"), usual[role], columns, format_
-        )
-        if column is not None:
-            columns[role] = column
-    if "time" in own and "time" in columns and keys[columns["time"]] != own["time"]:
+    _choose_sharing(columns, token_ids)
+    _choose_cached(columns)
+    _choose_sessions(columns, format_)
+    for role in ("written", "uncached", "tool", "reasoning", "total", "media", "cache_hit", "wait"):
+        columns.take(role, _sums_first(table, columns.named(role)))
+    counts = [each for each in columns.named("count") if _holds_numbers(table, each)]
+    columns.take("count", counts)  # so that they are not taken for times
+    choose_times(columns, own.get("time"), asks=format_ is TABLE)
+    columns.by_role.pop("count", None)
+    _choose_count(columns, counts)
+
+    if "time" in own and columns.by_role.get("time", own["time"]) != own["time"]:
         format_ = format_._replace(time_unit=None)
+    sharing = {"hash_ids", "token_ids", "prefix_id", "cached", "session"}
+    if "prompt" in keys and not sharing & columns.by_role.keys():
+        table.warnings.append(
+            "Prompt text is neither read nor stored, so these requests share no prefixes. "
+            "Token ids, block hashes, cached tokens or session ids would show which they share."
+        )
+    return format_, columns
 
+
+def _sums_first(table: Table, columns: list[int]) -> list[int]:
+    """Beside a total, a mean says nothing more."""
+    sums = [each for each in columns if not names.MEAN & set(names.words(table.names[each]))]
+    return sums or columns
+
+
+def _holds_numbers(table: Table, column: int) -> bool:
+    return any(is_number(str(cell)[:100].rstrip("% ")) for cell in table.sample(column))
+
+
+def _choose_sharing(columns: Columns, token_ids: list[int]) -> None:
+    found = {role: columns.named(role) for role in ("hash_ids", "prefix_id", "prefix_tokens")}
+    found["token_ids"] = token_ids
     for roles in (("hash_ids",), ("token_ids",), ("prefix_id", "prefix_tokens")):
-        if all(usual[role] for role in roles):
-            columns |= {role: usual[role][0] for role in roles}
-            break
+        if all(found[role] for role in roles):
+            columns.by_role |= {role: found[role][:1] for role in roles}
+            return
+
+
+def _choose_cached(columns: Columns) -> None:
+    table = columns.table
+    counted = [c for c in columns.named("cache_hit") if (numbers_in(table.sample(c)) > 1).any()]
+    maybe = [*columns.named("cached?"), *columns.named("prefix_tokens"), *counted]
+    maybe = [column for column in maybe if _holds_numbers(table, column)]
+    likely = _sums_first(table, columns.named("cached"))
+    if maybe and not likely and not {"hash_ids", "token_ids"} & columns.by_role.keys():
+        columns.choose("cached", maybe, f"{table.labels[maybe[0]]} may say how much was cached.")
     else:
-        if "prompt" in keys:
-            table.warnings.append(
-                "Prompt text is neither read nor stored, so these requests share no prefixes. "
-                "Token ids or block hashes would show which they share."
-            )
-    return Layout(format_, columns)
+        columns.choose("cached", likely)
+    columns.take("cache_counts", counted)  # They are not marks of a hit.
 
 
-def _choose(
-    table: Table,
-    role: str,
-    given: str | None,
-    usual: list[int],
-    taken: dict[str, int],
-    format_: Format,
-) -> int | None:
-    free = {index: label for index, label in enumerate(table.labels) if index not in taken.values()}
-    text = f"Which column holds {MEANINGS[role]}?"
-    if given is not None:
-        for matches in (given.__eq__, lambda label: _key(label) == _key(given)):
-            if len(found := [index for index, label in free.items() if matches(label)]) == 1:
-                return found[0]
-        if role == "time" and given.casefold() == NO_COLUMN:
-            return None
-        problem = "is already used" if given in table.labels else "is not one of the columns"
-        text = f"{given[:100]!r} {problem}. {text}"
-    elif len(usual) == 1 and usual[0] in free:
-        return usual[0]
-    elif role == "time" and not usual:
-        may_be_times = any(_has_digits(table, index) for index in free)
-        if format_ is not TABLE or not may_be_times:
-            return None
-    choices = [*free.values(), *([NO_COLUMN] if role == "time" else [])]
-    raise Question(text, f"{role}_column", choices)
+def _choose_sessions(columns: Columns, format_: Format) -> None:
+    def ids(role: str) -> list[int]:
+        return [
+            column
+            for column in columns.named(role)
+            if not any(isinstance(cell, list | dict) for cell in columns.table.sample(column))
+        ]
+
+    likely, maybe = ids("session"), ids("session?")
+    if format_.name == "qwen-bailian":  # Its chat_id names a request.
+        likely = []
+    doubt = "" if columns.disagree(likely) or (maybe and not likely) else None
+    columns.choose("session", likely or maybe, doubt)
 
 
-def _has_digits(table: Table, column: int) -> bool:
-    cells = table.sample(column)[:10]
-    return any(not isinstance(cell, list | dict) and re.search(r"\d", str(cell)) for cell in cells)
+def _choose_count(columns: Columns, likely: list[int]) -> None:
+    table, doubt = columns.table, None
+    likely = [column for column in likely if column in columns.free()]
+    maybe = [column for column in columns.named("count?") if _holds_numbers(table, column)]
+    counts = {column: numbers_in(table.sample(column)) for column in (*likely, *maybe)}
+    maybe = [column for column in maybe if (counts[column] != 1).any()]
+    tokens = columns.label("input")
+    if likely:
+        steps = np.diff(counts[likely[0]])
+        if columns.disagree(likely):
+            doubt = ""
+        elif len(steps) > 1 and abs(steps.sum()) == len(steps) == np.count_nonzero(abs(steps) == 1):
+            doubt = f"{table.labels[likely[0]]} may number the rows, or count their requests."
+    elif maybe:
+        doubt = f"{table.labels[maybe[0]]} may count requests."
+    elif is_of_periods(columns) or (names.MEAN | names.SUM) & set(names.words(tokens)):
+        doubt = (
+            "These rows look like totals, which cannot be simulated without a count of requests. "
+            "Answer none only if each row is one request."
+        )
+    columns.choose("count", likely or maybe, doubt)
+    if "count" in columns.by_role and "date" not in columns.by_role:
+        columns.take("end", columns.named("end")[:1])

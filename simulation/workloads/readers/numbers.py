@@ -60,6 +60,12 @@ def is_number(cell: Any) -> bool:
     return not math.isnan(_value(cell, "."))
 
 
+def numbers_in(cells: Sequence[Any]) -> NDArray[np.float64]:
+    """Those of a sample, to judge what a column holds."""
+    values = np.array([_value(cell, ".") for cell in cells], np.float64)
+    return values[np.isfinite(values)]
+
+
 class Numbers:
     """Reads the numeric columns of one file, learning its decimal mark as it goes."""
 

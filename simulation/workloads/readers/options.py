@@ -8,7 +8,9 @@ from dooly_web.inputs import Input, Line
 from simulation.workloads import limits
 
 NO_COLUMN = "none"
-TimeUnit = Literal["s", "ms", "us", "ns", "min", "h", "d"]
+TimeUnit = Literal["s", "ms", "us", "ns", "min", "h", "d", "hhmmss"]
+Inclusion = Literal["included", "separate"]
+Keeping = Literal["keep", "skip"]
 Span = Annotated[float, Field(gt=0, le=limits.MAX_SECONDS)]
 Share = Annotated[float, Field(gt=0, le=1)]
 
@@ -24,11 +26,50 @@ class ReadOptions(Input):
     time_column: Line | None = Field(
         default=None, description=f"The column of arrivals, or {NO_COLUMN}."
     )
+    date_column: Line | None = Field(
+        default=None, description=f"The column of dates, beside times of day; or {NO_COLUMN}."
+    )
+    zone_column: Line | None = Field(
+        default=None, description=f"The column of time zones, or {NO_COLUMN}."
+    )
+    cached_column: Line | None = Field(
+        default=None, description=f"The column of cached prompt tokens, or {NO_COLUMN}."
+    )
+    session_column: Line | None = Field(
+        default=None, description=f"The column of session ids, or {NO_COLUMN}."
+    )
+    count_column: Line | None = Field(
+        default=None, description=f"The column that counts each row's requests, or {NO_COLUMN}."
+    )
+    cached_input: Inclusion | None = Field(
+        default=None, description="Whether the input column includes cached tokens."
+    )
+    reasoning_output: Inclusion | None = Field(
+        default=None, description="Whether the output column includes reasoning tokens."
+    )
+    row_tokens: Literal["total", "mean"] | None = Field(
+        default=None, description="What the tokens are, in a row of many requests."
+    )
+    bucket_s: limits.Seconds | None = Field(
+        default=None, description="The seconds that a row of many requests covers."
+    )
+    media: Keeping | None = Field(
+        default=None, description="What to do with requests that have images, audio or video."
+    )
+    cache_hits: Keeping | None = Field(
+        default=None, description="What to do with requests that are marked as cache hits."
+    )
     time_unit: TimeUnit | None = Field(
         default=None, description="The unit of times that are numbers."
     )
-    date_order: Literal["day-first", "month-first"] | None = Field(
-        default=None, description="How to read 01/02/2024."
+    date_order: Literal["day-first", "month-first", "year-first"] | None = Field(
+        default=None, description="How to read 01/02/2024 or 24.02.01."
+    )
+    earlier_time: Literal["next-day", "same-day"] | None = Field(
+        default=None, description="When a time with no date is earlier than the one before."
+    )
+    rounded_times: Literal["spread", "keep"] | None = Field(
+        default=None, description="What to do with requests of one whole second or minute."
     )
     decimal: Literal["point", "comma"] | None = Field(default=None, description="The decimal mark.")
     block_tokens: limits.Tokens | None = Field(default=None, description="Tokens for each hash id.")

@@ -75,6 +75,8 @@ class Reading:
     read_as: dict[str, Any] = field(default_factory=dict)
     skipped: Skipped = field(default_factory=Skipped)
     warnings: list[str] = field(default_factory=list)
+    cached_tokens: int = 0  # as the file reports them
+    num_sessions: int = 0
     concurrency: int | None = None
     measured: dict[str, Any] | None = None
 

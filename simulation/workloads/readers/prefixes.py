@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from simulation.core.workload import NO_PREFIX
 from simulation.workloads.readers.outcome import Question
-from simulation.workloads.readers.table import is_blank
+from simulation.workloads.readers.table import is_blank, is_null
+from simulation.workloads.sessions import FINEST_BLOCK, NO_SESSION
 from simulation.workloads.sharing import scramble
 from simulation.workloads.traffic import Integers, Traffic
 
-TOKEN_BLOCK = 16  # vLLM's smallest cache block on a GPU, so a finer match would change nothing
 BLOCK_SIZES = [2**power for power in range(14)]
 
 
@@ -89,11 +89,11 @@ def with_hashes(traffic: Traffic, lists: Sequence[list[Any]], block_tokens: int)
 
 
 def with_token_ids(traffic: Traffic, lists: Sequence[list[Any]]) -> Traffic:
-    counts = np.minimum([len(ids) for ids in lists], traffic.input_tokens) // TOKEN_BLOCK
-    tokens = _flat(lists, counts * TOKEN_BLOCK).view(np.uint64).reshape(-1, TOKEN_BLOCK)
-    hashes = scramble(scramble(tokens) + np.arange(TOKEN_BLOCK, dtype=np.uint64)).sum(axis=1)
+    counts = np.minimum([len(ids) for ids in lists], traffic.input_tokens) // FINEST_BLOCK
+    tokens = _flat(lists, counts * FINEST_BLOCK).view(np.uint64).reshape(-1, FINEST_BLOCK)
+    hashes = scramble(scramble(tokens) + np.arange(FINEST_BLOCK, dtype=np.uint64)).sum(axis=1)
     return replace(
-        traffic, hash_counts=counts, hash_ids=hashes.view(np.int64), hash_block_tokens=TOKEN_BLOCK
+        traffic, hash_counts=counts, hash_ids=hashes.view(np.int64), hash_block_tokens=FINEST_BLOCK
     )
 
 
@@ -106,6 +106,10 @@ def with_named_prefixes(traffic: Traffic, names: Sequence[Any], tokens: Integers
     ids = _numbered(list(names))
     shared = np.where([is_blank(name) for name in names] | (ids == NO_PREFIX), 0, tokens)
     return replace(traffic, prefix_id=ids, prefix_tokens=shared)
+
+
+def session_ids(names: Sequence[Any]) -> Integers:
+    return np.where([is_null(name) for name in names], NO_SESSION, _numbered(list(names)))
 
 
 def renumbered(traffic: Traffic) -> Traffic:

@@ -25,18 +25,30 @@ SELECTING = ("start_s", "duration_s", "sample")
 def read(file: IO[bytes], options: ReadOptions | None = None, *, uploaded: bool = False) -> Reading:
     """Read a seekable file. Raises BadInput, which is a Question if an option would settle it."""
     options = options or ReadOptions()
-    try:
-        reading = _read(file, options, uploaded, origin=None)
-    except ReadAgain as again:
-        reading = _read(file, options, uploaded, again.origin)
+    origin: int | None = None
+    late: list[dict[str, Any]] = []
+    while True:
+        try:
+            reading = _read(file, options, uploaded, origin, late)
+            break
+        except ReadAgain as again:
+            origin = again.origin
+        except records.LateColumns as found:
+            origin, late = None, late + found.examples
     given = options.model_dump(exclude_defaults=True, exclude={"name"})
     reading.read_as = given | reading.read_as
     return reading
 
 
-def _read(file: IO[bytes], options: ReadOptions, uploaded: bool, origin: int | None) -> Reading:
+def _read(
+    file: IO[bytes],
+    options: ReadOptions,
+    uploaded: bool,
+    origin: int | None,
+    late: list[dict[str, Any]],
+) -> Reading:
     with unpacked(file, options.part, uploaded) as content:
-        found = _recognise(content, options)
+        found = _recognise(content, options, late)
         if options.num_requests and (isinstance(found, Table) or found.format != STAND_IN):
             raise BadInput("Only a stand-in takes this. Use a window or a sample.", "num_requests")
         if isinstance(found, Reading):
@@ -51,19 +63,21 @@ def _read(file: IO[bytes], options: ReadOptions, uploaded: bool, origin: int | N
             raise
 
 
-def _recognise(content: zipfile.ZipFile | Lines, options: ReadOptions) -> Table | Reading:
+def _recognise(
+    content: zipfile.ZipFile | Lines, options: ReadOptions, late: list[dict[str, Any]]
+) -> Table | Reading:
     if isinstance(content, zipfile.ZipFile):
-        return grids.from_workbook(content, options)
+        return records.with_json_cells(grids.from_workbook(content, options), options, late)
     skipped = Skipped()
     if (values := records.values(content, skipped)) is None:
-        return grids.from_text(content, options)
+        return records.with_json_cells(grids.from_text(content, options), options, late)
     first = list(islice(values, 1))
     values = chain(first, values)
     if first and bench.is_result(first[0][1]):
         return _one_benchmark(values, skipped, options)
     if first and isinstance(first[0][1], dict) and first[0][1].get("format") == STAND_IN:
         return _generated(first[0][1], options)
-    return records.table(values, skipped, options)
+    return records.table(values, skipped, options, late)
 
 
 def _generated(document: dict[str, Any], options: ReadOptions) -> Reading:

@@ -1,22 +1,33 @@
 """JSON lines and JSON documents, and tables from them."""
 
+import ast
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
 from simulation.workloads import limits
-from simulation.workloads.readers.layouts import is_header, is_optional_column
+from simulation.workloads.readers.names import is_header, role_of
 from simulation.workloads.readers.options import ReadOptions
-from simulation.workloads.readers.outcome import BadFile, Skipped, choose_part, printable
+from simulation.workloads.readers.outcome import BadFile, Skipped, choose_part
 from simulation.workloads.readers.source import Lines
 from simulation.workloads.readers.table import Row, Table
 
 Record = tuple[int, Any]  # a line number, and what the JSON there holds
 Path = tuple[str, ...]
 HEAD_RECORDS = 500
+COUNTS = {"input", "output", "cached", "written", "uncached", "reasoning"}
+DEEP = {*COUNTS, "tool", "total", "media", "session"}
 NOT_SPACE = re.compile(r"[^\s,]")
+
+
+class LateColumns(Exception):
+    """Fields that matter first appear past the head of the file, so it must be read again."""
+
+    def __init__(self, examples: list[dict[str, Any]]) -> None:
+        self.examples = examples
 
 
 def values(lines: Lines, skipped: Skipped) -> Iterator[Record] | None:
@@ -61,33 +72,45 @@ def _in_sequence(text: str) -> Iterator[Record]:
         yield number, value
 
 
-def table(records: Iterator[Record], skipped: Skipped, options: ReadOptions) -> Table:
+def table(
+    records: Iterator[Record], skipped: Skipped, options: ReadOptions, late: list[dict[str, Any]]
+) -> Table:
+    """`late` holds records from further on, whose fields are columns too."""
     first = list(islice(records, HEAD_RECORDS))
     if len(first) == 1 and (items := _items(first[0][1], options)) is not None:
         skipped.place = "item"
-        records = enumerate(items, 1)
-        first = list(islice(records, HEAD_RECORDS))
-    objects = [value for _, value in first if isinstance(value, dict)]
+        first, records = [], enumerate(items, 1)
+    records = _out_of_buckets(chain(first, records))
+    first = list(islice(records, HEAD_RECORDS))
+    if packed := {key for _, value in first for key in _packed_keys(value)}:
+        first = [(number, _unpacked(value, packed)) for number, value in first]
+        records = ((number, _unpacked(value, packed)) for number, value in records)
+    objects = [value for _, value in first if isinstance(value, dict)] + late
     paths = list(dict.fromkeys(path for value in objects for path in _paths(value)))
     if len(paths) < 2:
         raise BadFile("Found no requests: each must be a JSON object with two token counts.")
-    keys = {key for value in objects for key in value}
-    warnings = []
+    shape: dict[str, Any] = {}
+    for value in objects:
+        _add_shape(shape, value, limits.MAX_DEPTH)
 
     def pick(columns: list[int]) -> Iterator[Row]:
-        wanted = [paths[column] for column in columns]
+        wanted, known = [paths[column] for column in columns], set(paths)
+        examples: list[dict[str, Any]] = []
         for number, value in chain(first, records):
             if not isinstance(value, dict):
                 skipped.add("JSON that is not an object", number)
                 continue
-            if not keys.issuperset(value):
-                for key in filter(is_optional_column, value.keys() - keys):
-                    warnings.append(
-                        f"{printable(key, 50)} was not read: it first appears at {skipped.place} "
-                        f"{number}, and only the first {HEAD_RECORDS} requests name the columns."
-                    )
-                    keys.add(key)
-            yield number, [_at(value, path) for path in wanted]
+            if not _has_shape(value, shape, limits.MAX_DEPTH) and (
+                new := {p for p in _paths(value) if p not in known and role_of(".".join(p))}
+            ):
+                known |= new
+                examples.append(value)
+                if len(known) > limits.MAX_COLUMNS:
+                    break
+            if not examples:
+                yield number, [_at(value, path) for path in wanted]
+        if examples:
+            raise LateColumns(examples)
 
     return Table(
         names=[".".join(path) for path in paths],
@@ -95,8 +118,74 @@ def table(records: Iterator[Record], skipped: Skipped, options: ReadOptions) -> 
         rows=pick,
         skipped=skipped,
         usual_decimal=".",
-        warnings=warnings,
     )
+
+
+def with_json_cells(grid: Table, options: ReadOptions, late: list[dict[str, Any]]) -> Table:
+    """A database's export may hold the usage object of each request as the text of a cell."""
+    if not any(_packed_keys(dict(zip(grid.labels, row, strict=True))) for row in grid.head):
+        return grid
+    rows = grid.rows(list(range(len(grid.labels))))
+    records = ((line, dict(zip(grid.labels, cells, strict=True))) for line, cells in rows)
+    found = table(records, grid.skipped, options, late)
+    found.usual_decimal = grid.usual_decimal
+    return found
+
+
+def _packed_keys(value: Any) -> list[str]:
+    """The fields whose text is a JSON object with token counts."""
+    return [
+        key
+        for key, cell in (value.items() if isinstance(value, dict) else ())
+        if isinstance(inner := _parsed(cell), dict)
+        and inner is not cell
+        and any(role_of(".".join(path)) in COUNTS for path in _paths(inner, (key,)))
+    ]
+
+
+def _unpacked(value: Any, keys: set[str]) -> Any:
+    return value | {key: _parsed(value.get(key)) for key in keys} if type(value) is dict else value
+
+
+def _parsed(cell: Any) -> Any:
+    if isinstance(cell, str) and cell.startswith("{"):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if cell.startswith("{'") and len(cell) < 10_000:  # as pandas saves a dict
+                return json.loads(json.dumps(ast.literal_eval(cell)))
+    return cell
+
+
+def _out_of_buckets(records: Iterator[Record]) -> Iterator[Record]:
+    """OpenAI's and Anthropic's usage reports list `results` under each stretch of time."""
+    for number, value in records:
+        if type(value) is dict and "results" in value and _is_bucket(value):
+            results = (each for each in value.pop("results") if isinstance(each, dict))
+            yield from ((number, value | result) for result in results)
+        else:
+            yield number, value
+
+
+def _is_bucket(value: dict[str, Any]) -> bool:
+    roles = set(map(role_of, value))
+    return isinstance(value["results"], list) and {"time", "end"} <= roles and "output" not in roles
+
+
+def _add_shape(shape: dict[str, Any], value: dict[str, Any], depth: int) -> None:
+    for key, inner in value.items():
+        below = shape.setdefault(key, {})
+        if type(inner) is dict and depth:
+            _add_shape(below, inner, depth - 1)
+
+
+def _has_shape(value: dict[str, Any], shape: dict[str, Any], depth: int) -> bool:
+    if not value.keys() <= shape.keys():
+        return False
+    for key, inner in value.items():
+        if type(inner) is dict and depth and not _has_shape(inner, shape[key], depth - 1):
+            return False
+    return True
 
 
 def _items(document: Any, options: ReadOptions) -> list[Any] | None:
@@ -117,10 +206,12 @@ def _items(document: Any, options: ReadOptions) -> list[Any] | None:
 
 def _paths(value: dict[str, Any], above: Path = ()) -> Iterator[Path]:
     for key, inner in value.items():
-        if not isinstance(inner, dict):
-            yield (*above, key)
-        elif len(above) + 1 < limits.MAX_NESTING:
-            yield from _paths(inner, (*above, key))
+        path = (*above, key)
+        if isinstance(inner, dict):
+            if len(path) < limits.MAX_DEPTH:
+                yield from _paths(inner, path)
+        elif len(path) <= limits.MAX_NESTING or role_of(".".join(path)) in DEEP:
+            yield path
 
 
 def _at(value: Any, path: Path) -> Any:

@@ -6,8 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dooly_web.errors import BadInput
+from simulation.workloads.limits import MAX_SECONDS
 from simulation.workloads.readers.options import ReadOptions
 from simulation.workloads.traffic import Integers
+
+NO_WINDOWS = "This trace has no arrival times, so it has no windows."
 
 
 class ReadAgain(Exception):
@@ -31,7 +34,7 @@ class Selection:
         if not options.has_window or not size:
             return kept
         if times is None:
-            raise BadInput("This trace has no arrival times, so it has no windows.", "start_s")
+            raise BadInput(NO_WINDOWS, "start_s")
         earliest, self._latest = int(times.min()), max(self._latest, int(times.max()))
         if self._origin is None or earliest < self._origin:
             self._misplaced = self._origin is not None
@@ -40,6 +43,24 @@ class Selection:
             return np.zeros(size, np.bool_)
         offsets = times - self._origin - round((options.start_s or 0) * 1e6)
         return kept & (offsets >= 0) & (offsets < (options.duration_s or math.inf) * 1e6)
+
+    def of_totals(
+        self, counts: Integers, starts: Integers | None, widths: Integers
+    ) -> tuple[Integers, Integers | None, Integers]:
+        """How many requests to keep of each row, and the part of its time in which they arrive."""
+        options = self._options
+        shares = np.full(len(counts), options.sample or 1.0)
+        if options.has_window:
+            if starts is None:
+                raise BadInput(NO_WINDOWS, "start_s")
+            self._origin, self._latest = int(starts.min()), int((starts + widths).max())
+            opens = self._origin + round((options.start_s or 0) * 1e6)
+            closes = opens + round((options.duration_s or MAX_SECONDS) * 1e6)
+            whole = np.maximum(widths, 1)
+            ends, starts = np.clip(starts + whole, opens, closes), np.clip(starts, opens, closes)
+            widths = ends - starts
+            shares *= widths / whole
+        return self._random.binomial(counts, shares), starts, widths
 
     def finish(self, kept: int) -> list[str]:
         """What the user should know of the selection."""

@@ -133,6 +133,15 @@ def _check_size(file: IO[bytes], count_lines: bool) -> None:
     file.seek(0)
 
 
+def check_kept(requests: int, blocks: int = 0) -> None:
+    for count, limit, what in (
+        (requests, limits.MAX_REQUESTS, "requests"),
+        (blocks, limits.MAX_BLOCKS, "prefix blocks"),
+    ):
+        if count > limit:
+            raise BadFile(f"That is more than the limit of {limit:,} {what}. {LONG_TRACE}")
+
+
 class Lines:
     """Text that is read once, line by line, but whose `head` can be looked at first."""
 

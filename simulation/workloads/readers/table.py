@@ -9,6 +9,7 @@ from simulation.workloads import limits
 from simulation.workloads.readers.outcome import BadFile, Skipped, printable
 
 Row = tuple[int, Sequence[Any]]  # a line number, and cells
+NULLS = {"", "-", "null", "none", "nan", "na", "n/a", "#n/a", "<na>", "nil", "undefined", "\\n"}
 PREVIEW_ROWS = 8
 PREVIEW_CHARACTERS = 60
 
@@ -35,7 +36,7 @@ class Table:
 
     def sample(self, column: int) -> list[Any]:
         """The first cells of a column that hold something."""
-        return [row[column] for row in self.head if not is_blank(row[column])]
+        return [row[column] for row in self.head if not is_null(row[column])]
 
     def preview(self) -> dict[str, Any]:
         rows = [[_shorten(cell) for cell in row] for row in self.head[:PREVIEW_ROWS]]
@@ -44,6 +45,13 @@ class Table:
 
 def is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def is_null(cell: Any) -> bool:
+    """Blank, or as programs write that they had no value."""
+    if isinstance(cell, str):
+        return cell.strip().lower() in NULLS
+    return cell is None or cell != cell
 
 
 def _shorten(cell: Any) -> str:

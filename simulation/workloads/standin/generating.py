@@ -14,6 +14,7 @@ from scipy.special import ndtri
 
 from dooly_web.errors import BadInput
 from simulation.workloads import limits
+from simulation.workloads.sharing import copied_chains
 from simulation.workloads.standin.congestion import congestion
 from simulation.workloads.standin.description import Curve, StandIn, run_length
 from simulation.workloads.traffic import Integers, Traffic, positions
@@ -160,15 +161,13 @@ def _with_prefixes(traffic: Traffic, reused: Floats, distances: Floats, block: i
     """Each request copies its reused blocks from one about its distance before it."""
     while (counts := traffic.input_tokens // block).sum() > limits.MAX_BLOCKS:
         block *= 2
-    starts = np.cumsum(counts) - counts
     wanted = np.minimum(np.rint(reused / block).astype(np.int64), counts)
-    ids = np.arange(counts.sum())
+    sources = np.zeros(len(counts), np.int64)
     for request in (np.flatnonzero(wanted[1:]) + 1).tolist():
         # Early on the distance wraps round, or all would copy the first request and keep it cached.
         near = (request - max(round(distances[request]), 1)) % request
-        source = _long_enough(counts[:request], near, wanted[request])
-        here, there, blocks = starts[request], starts[source], min(wanted[request], counts[source])
-        ids[here : here + blocks] = ids[there : there + blocks]
+        sources[request] = _long_enough(counts[:request], near, wanted[request])
+    ids = copied_chains(counts, sources, np.minimum(wanted, counts[sources]))
     return replace(traffic, hash_ids=ids, hash_counts=counts, hash_block_tokens=block)
 
 
