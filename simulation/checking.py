@@ -23,7 +23,13 @@ def check(config: Config) -> dict[str, Any]:
         status = "untraced" if isinstance(error, TraceNeeded) else "impossible"
         field = describe(error)["errors"][0]["field"]
         return {"status": status, "reason": str(error), "field": field, "config": None}
-    found = availability(profiled_configuration(config))
+    found = availability(
+        profiled_configuration(config),
+        http=config.front_end == "http",
+        tokens=deployment.settings.max_num_batched_tokens,
+        requests=deployment.settings.max_num_seqs,
+        context=deployment.settings.max_model_len,
+    )
     filled = deployment.config.model_dump(mode="json")
     return {"status": found.status, "reason": found.reason, "field": None, "config": filled}
 

@@ -1,16 +1,19 @@
 """What the database can say about a configuration, found without fitting anything."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from profiling.latency import snapshot as snapshots
 from profiling.latency import support
-from profiling.latency.configuration import Configuration
+from profiling.latency.configuration import DEFAULT_LIMITS, Configuration
 from profiling.latency.engines import engine_named, release
 from profiling.latency.errors import CannotAnswer, TraceNeeded
 from profiling.latency.formats import Operation
 from profiling.latency.models import Gpu, Signature, Trace
+from profiling.latency.planner import needed_limits
+from profiling.latency.reach import WIDEST_GAP
 from profiling.latency.snapshot import Place, Snapshot
 from profiling.latency.sourcing import ESTIMATED, IMPORTED, MEASURED, Origin, find_origin
 from profiling.latency.tracing import find_trace
@@ -32,6 +35,25 @@ class Coverage:
     trace: Trace
     _parts: list[Part]
     _lacking: list[Operation]
+
+    def lacks(self, part: Part, limits: Mapping[str, int] | None = None) -> str:
+        """In words, where a measured signature has no point, in steps up to these limits.
+
+        By default they are the GPU's usual ones. No more is asked than a job would measure.
+        """
+        operation, origin = part
+        if origin.source != MEASURED or not origin.pool:
+            return ""
+        usual = {"tokens": self.gpu.max_num_batched_tokens, "requests": self.gpu.max_num_seqs}
+        given = limits or usual
+        capped = {name: min(given.get(name, most), most) for name, most in DEFAULT_LIMITS.items()}
+        needed = needed_limits(operation.signature, self.trace, capped)
+        # A sweep may stop somewhat short of limits that few steps reach, as a gap may be that wide.
+        swept = snapshots.reach(origin.pool.sweeps)
+        asked = {
+            name: min(n, max(swept.get(name, 0), n // WIDEST_GAP)) for name, n in needed.items()
+        }
+        return origin.pool.in_use.lacks(asked)
 
     def parts(self, http: bool = False) -> list[Part]:
         """Raises CannotAnswer if a signature has no origin, for it must never cost nothing."""
@@ -100,25 +122,36 @@ class Availability(NamedTuple):
     field: str = "config"
 
 
-def availability(configuration: Configuration) -> Availability:
-    """The source to expect. A workload that leaves the swept range can still weaken it."""
+def availability(configuration: Configuration, http: bool = True, **limits: int) -> Availability:
+    """The source to expect, in steps up to these `tokens`, `requests` and `context`."""
     snapshot = snapshots.current()
-    key = ("availability", configuration)
-    return snapshot.remember(key, lambda: _availability(configuration, snapshot))
+    key = ("availability", configuration, http, *limits.items())
+    return snapshot.remember(key, lambda: _availability(configuration, snapshot, http, limits))
 
 
-def _availability(configuration: Configuration, snapshot: Snapshot) -> Availability:
+def _availability(
+    configuration: Configuration, snapshot: Snapshot, http: bool, limits: Mapping[str, int]
+) -> Availability:
     try:
-        parts = coverage_of(configuration, snapshot).parts()
+        coverage = coverage_of(configuration, snapshot)
+        parts = coverage.parts(http)
     except CannotAnswer as error:
         status = "untraced" if isinstance(error, TraceNeeded) else "impossible"
         return Availability(status, str(error), error.field)
     unmeasured = [part for part in parts if part.origin.source != MEASURED]
-    if not unmeasured:
-        return Availability(MEASURED)
     # One all-gather a step is too small to decide the source.
     sources = {part.origin.source for part in unmeasured if part.operation.stage != "head"}
-    if sources == {IMPORTED} and all(part.operation.is_collective for part in unmeasured):
+    is_imported = sources == {IMPORTED} and all(p.operation.is_collective for p in unmeasured)
+    if unmeasured and not is_imported:
+        reason = f"{len(unmeasured)} of its {len(parts)} signatures are not measured on this GPU."
+        return Availability(ESTIMATED, reason)
+    if short := [(part, gap) for part in parts if (gap := coverage.lacks(part, limits))]:
+        first, gap = short[0]
+        return Availability(
+            ESTIMATED,
+            f"The measurements of {len(short)} of its {len(parts)} signatures fall short: "
+            f"{first.operation.signature.op} has no point in use {gap}.",
+        )
+    if is_imported:
         return Availability(IMPORTED, "All is measured but the collectives.")
-    reason = f"{len(unmeasured)} of its {len(parts)} signatures are not measured on this GPU."
-    return Availability(ESTIMATED, reason)
+    return Availability(MEASURED)

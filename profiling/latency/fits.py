@@ -32,9 +32,14 @@ class Curve:
     """
 
     def __init__(
-        self, subject: Subject, points: Sequence[Point], gpu: roofline.Hardware, alignment: int = 1
+        self,
+        subject: Subject,
+        points: Sequence[Point],
+        gpu: roofline.Hardware,
+        alignment: int = 1,
+        gaps: Sequence[Sequence[int]] = (),
     ) -> None:
-        self.subject, self.gpu, self.alignment = subject, gpu, alignment
+        self.subject, self.gpu, self.alignment, self.gaps = subject, gpu, alignment, gaps
         repeats = defaultdict(list)
         for point in points:
             repeats[point["at"][subject.signature.axis]].append(point["median_ms"])
@@ -55,7 +60,8 @@ class Curve:
         return float(np.mean(errors)) if errors else None
 
     def covers(self, sizes: Floats) -> NDArray[np.bool_]:
-        return (sizes >= self.sizes[0]) & (sizes <= self.sizes[-1])
+        in_gap = np.any([(low < sizes) & (sizes < high) for low, high in self.gaps], axis=0)
+        return np.asarray((sizes >= self.sizes[0]) & (sizes <= self.sizes[-1]) & ~in_gap)
 
     def ms(self, sizes: Floats) -> Floats:
         times = self._along(sizes, *self.branch(True))
@@ -204,4 +210,4 @@ def fit(
             return HostFit(points)
         case "batch":
             return AttentionFit(subject, points, limits, gpu)
-    return Curve(subject, points, gpu, facts.get("alignment", 1))
+    return Curve(subject, points, gpu, facts.get("alignment", 1), facts.get("gaps", ()))

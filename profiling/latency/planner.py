@@ -11,7 +11,9 @@ from profiling.latency.engines import release
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.formats import Operation, SignatureFields
 from profiling.latency.models import Gpu, ServedModel, Sweep, Trace
-from profiling.latency.snapshot import Place, Snapshot, covers, reach
+from profiling.latency.reach import Reach
+from profiling.latency.snapshot import Place, Snapshot, covers
+from profiling.latency.sourcing import find_origin
 from profiling.latency.tracing import find_trace
 
 
@@ -110,15 +112,7 @@ def make_plan(
     plan = Plan(Gpu.named(configurations[0].gpu), traces[0].engine, traces[0].engine_version)
     known, place = snapshot.current(), Place(plan.gpu.name, plan.engine, plan.engine_version)
     recorded = known.sweeps
-    stored: dict[str, list[Sweep]] = {}
-    for sweep in [] if fresh else recorded:
-        run = sweep.run
-        if (run.gpu, run.engine, run.engine_version) == (
-            plan.gpu,
-            plan.engine,
-            plan.engine_version,
-        ):
-            stored.setdefault(sweep.signature_id, []).append(sweep)
+    stored = {} if fresh else stored_sweeps(known, place)
 
     for configuration, trace in zip(configurations, traces, strict=True):
         account = Account(configuration)
@@ -128,7 +122,8 @@ def make_plan(
             needed = needed_limits(signature, trace, limits)
             sweeps, planned = stored.get(signature.id), plan.tasks.get(signature.id)
             lent = [] if fresh or sweeps else _lent(known, place, signature.id, needed)
-            if sweeps and covers(reach(sweeps), needed):
+            reached = reach_of(known, place, sweeps or [])
+            if sweeps and not reached.lacks(needed):
                 account.reused.append((operation, sweeps[0].profiled_for))
             elif lent and place in known.gpu_pools:
                 engine = release(lent[0].run.engine, lent[0].run.engine_version)
@@ -138,9 +133,10 @@ def make_plan(
             elif wanted(operation):
                 # This may replace a shorter task, whose model cannot run the longer context.
                 own = _own_limits(trace, limits)
-                covered = {name: reach(sweeps).get(name, 0) for name in own} if sweeps else None
                 seconds = _typical_seconds(signature, recorded)
-                task = Task(operation, trace.model, configuration, own, covered, seconds)
+                task = Task(
+                    operation, trace.model, configuration, own, reached.covered(own), seconds
+                )
                 task.unless_libraries = lending.libraries_of(sweep.run for sweep in lent)
                 plan.tasks[signature.id] = task
                 account.new.append(task)
@@ -158,6 +154,29 @@ def make_plan(
     return plan
 
 
+def stored_sweeps(known: Snapshot, place: Place, after: int = 0) -> dict[str, list[Sweep]]:
+    """By signature, the usable sweeps of this GPU's runs whose ids are above `after`."""
+    stored: dict[str, list[Sweep]] = {}
+    for sweep in known.sweeps:
+        if _place_of(sweep) == place and sweep.id > after:
+            stored.setdefault(sweep.signature_id, []).append(sweep)
+    return stored
+
+
+def _place_of(sweep: Sweep) -> Place:
+    return Place(sweep.run.gpu.name, sweep.run.engine, sweep.run.engine_version)
+
+
+def reach_of(known: Snapshot, place: Place, sweeps: list[Sweep]) -> Reach:
+    """Of the points in use. For a host cost, on the CPU that predictions take it from."""
+    if not sweeps:
+        return Reach({})
+    if sweeps[0].signature.axis != "host":
+        return known.pool_of(sweeps, _place_of(sweeps[0])).in_use
+    origin = find_origin(known, sweeps[0].signature.subject, place)
+    return origin.pool.in_use if origin and origin.pool else Reach({})
+
+
 def _lent(known: Snapshot, place: Place, key: str, needed: Mapping[str, int]) -> list[Sweep]:
     """Another engine's sweeps that serve this one or, if it has never run here, that may."""
     if place in known.gpu_pools:
@@ -168,7 +187,8 @@ def _lent(known: Snapshot, place: Place, key: str, needed: Mapping[str, int]) ->
             for other, pools in known.gpu_pools.items()
             if other.device == place.device and (pool := pools.get(key))
         ]
-    return next((sweeps for sweeps in offers if sweeps and covers(reach(sweeps), needed)), [])
+    enough = (each for each in offers if each and not reach_of(known, place, each).lacks(needed))
+    return next(enough, [])
 
 
 def _own_limits(trace: Trace, limits: Mapping[str, int]) -> dict[str, int]:

@@ -1,16 +1,19 @@
 """What the database holds at one revision, in memory, with everything worked out from it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
+
+from django.db.models import Q
 
 from profiling.latency import lending, paces
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.fits import Point
 from profiling.latency.formats import Subject
 from profiling.latency.models import Gpu, Measurement, Run, Signature, Sweep, revision
+from profiling.latency.reach import Reach, remaining
 
 T = TypeVar("T")
 
@@ -33,6 +36,7 @@ class Pool:
     place: Place
     sweeps: list[Sweep] = field(default_factory=list)
     run_paces: Callable[[], Mapping[str, float]] = dict  # Of the hosts in this place.
+    is_curated: bool = False  # Some point of this signature, somewhere, is excluded or retired.
 
     @cached_property
     def by_sweep(self) -> paces.BySweep:
@@ -53,13 +57,30 @@ class Pool:
             return paces.pooled(self.by_sweep, self.run_paces())
         return [point for points in self.by_sweep.values() for point in points]
 
+    @cached_property
+    def in_use(self) -> Reach:
+        """The reach of the points in use. Only curation makes it read them."""
+        if not self.is_curated:
+            return Reach(reach(self.sweeps))
+        axis, (device, engine, version) = self.subject.signature.axis, self.place
+        unused = Measurement.objects.filter(
+            Q(excluded=True) | Q(sweep__run__retired=True),
+            Q(sweep__run__host_cpu=device) if axis == "host" else Q(sweep__run__gpu__name=device),
+            sweep__signature=self.sweeps[0].signature_id,
+            sweep__run__engine=engine,
+            sweep__run__engine_version=version,
+        )
+        used = [point["at"] for points in self.by_sweep.values() for point in points]
+        return remaining(axis, reach(self.sweeps), used, list(unused.values_list("at", flat=True)))
+
     @property
-    def reach(self) -> dict[str, int]:
-        return reach(self.sweeps)
+    def reach(self) -> Mapping[str, int]:
+        return self.in_use.limits
 
     @property
     def facts(self) -> dict[str, Any]:
-        return {name: value for sweep in self.sweeps for name, value in sweep.facts.items()}
+        facts = {name: value for sweep in self.sweeps for name, value in sweep.facts.items()}
+        return facts | {"gaps": [[gap.above, gap.below] for gap in self.in_use.gaps if gap.below]}
 
     @property
     def gpu_seconds(self) -> float:
@@ -72,7 +93,7 @@ class Pool:
 
 
 def reach(sweeps: Iterable[Sweep]) -> dict[str, int]:
-    """The furthest that any of these sweeps went along each dimension."""
+    """The furthest that any of these sweeps went along each dimension, in use or not."""
     furthest: dict[str, int] = {}
     for sweep in sweeps:
         for name, value in sweep.limits.items():
@@ -85,8 +106,14 @@ def covers(reached: Mapping[str, int], needed: Mapping[str, int]) -> bool:
 
 
 class Snapshot:
-    def __init__(self, revision: str, gpus: Iterable[Gpu], sweeps: Iterable[Sweep]) -> None:
-        self.revision = revision
+    def __init__(
+        self,
+        revision: str,
+        gpus: Iterable[Gpu],
+        sweeps: Iterable[Sweep],
+        curated: Collection[str] = (),
+    ) -> None:
+        self.revision, self._curated = revision, curated
         self.gpus = {gpu.name: gpu for gpu in gpus}
         self.sweeps = list(sweeps)
         self.gpu_pools: dict[Place, dict[str, Pool]] = {}
@@ -98,12 +125,16 @@ class Snapshot:
             place = Place(run.host_cpu if on_host else run.gpu.name, run.engine, run.engine_version)
             pools = (self.host_pools if on_host else self.gpu_pools).setdefault(place, {})
             if sweep.signature_id not in pools:
-                pools[sweep.signature_id] = Pool(
-                    sweep.signature.subject, place, run_paces=partial(self.paces, place)
-                )
-            pools[sweep.signature_id].sweeps.append(sweep)
+                pools[sweep.signature_id] = self.pool_of([sweep], place)
+            else:
+                pools[sweep.signature_id].sweeps.append(sweep)
             self.runs[place].add(run)
         self._lend()
+
+    def pool_of(self, sweeps: list[Sweep], place: Place) -> Pool:
+        """Of some of one signature's sweeps in this place."""
+        signature, paces = sweeps[0].signature, partial(self.paces, place)
+        return Pool(signature.subject, place, sweeps, paces, signature.id in self._curated)
 
     def _lend(self) -> None:
         """Give each place what it lacks and may borrow. Such a pool keeps its own `place`."""
@@ -113,7 +144,7 @@ class Snapshot:
             for pool in (p for other in own if other.device == place.device for p in own[other]):
                 key = pool.sweeps[0].signature_id
                 if key not in pools and (sweeps := lending.lendable(pool.sweeps, libraries)):
-                    pools[key] = Pool(pool.subject, pool.place, sweeps)
+                    pools[key] = self.pool_of(sweeps, pool.place)
 
     def gpu(self, name: str) -> Gpu:
         return self.gpus.get(name) or Gpu.named(name)
@@ -151,7 +182,7 @@ class Snapshot:
 
     def without(self, unwanted: Callable[[Sweep], bool]) -> "Snapshot":
         kept = [sweep for sweep in self.sweeps if not unwanted(sweep)]
-        return Snapshot("", self.gpus.values(), kept)
+        return Snapshot("", self.gpus.values(), kept, self._curated)
 
 
 _latest: Snapshot | None = None
@@ -174,4 +205,6 @@ def _read(now: str) -> Snapshot:
     sweeps = [sweep for sweep in sweeps if sweep.run_id in runs]
     for sweep in sweeps:
         sweep.run, sweep.signature = runs[sweep.run_id], signatures[sweep.signature_id]
-    return Snapshot(now, Gpu.objects.all(), sweeps)
+    excluded = Measurement.objects.filter(excluded=True).values("sweep")
+    curated = Sweep.objects.filter(Q(id__in=excluded) | Q(run__retired=True))
+    return Snapshot(now, Gpu.objects.all(), sweeps, {*curated.values_list("signature", flat=True)})

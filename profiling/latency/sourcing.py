@@ -160,10 +160,13 @@ class _Finder:
 
     def measured(self, pool: Pool) -> Origin:
         lent = " It is the same kernel with the same torch and CUDA."
+        # A curve knows which sizes lie in a gap. A regression does not, so all of it is in doubt.
+        gap = pool.in_use.lacks({}) if self.subject.signature.axis in ("batch", "host") else ""
+        basis = f"Measured on {self.where(pool.place)}{gap and f', but no point is in use {gap}'}."
         return self.origin(
-            MEASURED,
-            f"Measured on {self.where(pool.place)}.{lent * (pool.place[1:] != self.place[1:])}",
-            lambda: Evidence(pool.points, pool.reach, 0.0),
+            ESTIMATED if gap else MEASURED,
+            basis + lent * (pool.place[1:] != self.place[1:]),
+            lambda: Evidence(pool.points, pool.reach, ERROR_EXTRAPOLATED if gap else 0.0),
             pool=pool,
             facts=pool.facts,
             host_cpu=pool.place.device if self.subject.signature.axis == "host" else None,

@@ -16,6 +16,7 @@ from profiling.latency.dimensions import dimensions, swept
 from profiling.latency.engines import ENGINES, VLLM, Engine, release
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.models import Gpu, ServedModel, Signature, Trace
+from profiling.latency.planner import needed_limits
 from profiling.latency.quantization import WEIGHT_FORMATS
 from profiling.latency.reuse import PAPER_SAVING, reuse_among, traced_configurations
 from profiling.latency.snapshot import Place, Snapshot
@@ -49,8 +50,9 @@ def model(request: HttpRequest, pk: int) -> HttpResponse:
         context["release"] = release(found.trace.engine, found.trace.engine_version)
         context["can_profile"] = status.status in ("estimated", "impossible")
         context["rows"] = [
-            {"operation": operation, "origin": origin, "dims": dimensions(operation.signature)}
-            for operation, origin in found.parts()
+            part._asdict()
+            | {"dims": dimensions(part.operation.signature), "gap": found.lacks(part)}
+            for part in found.parts(http=True)
         ]
     return render(request, "latency/model.html", context | _choices(known, gpu, request))
 
@@ -100,7 +102,8 @@ def signature(request: HttpRequest, pk: str) -> HttpResponse:
     }
     if trace:
         context["engine"] = ENGINES.get(trace.engine, VLLM)
-    if trace and not any(o.source == MEASURED and o.gpu == gpu for o in origins.values()):
+    here = [o.pool for o in origins.values() if o.source == MEASURED and o.gpu == gpu and o.pool]
+    if trace and all(p.in_use.lacks(needed_limits(subject.signature, trace)) for p in here):
         context["configuration"] = configuration_that_runs(row, trace, gpu)
     return render(request, "latency/signature.html", context)
 

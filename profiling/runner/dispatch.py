@@ -1,16 +1,15 @@
 """Hands queued tasks to idle GPUs."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
-from profiling.latency import formats, snapshot
+from profiling.latency import formats, planner, snapshot
 from profiling.latency.collectives import gpus_needed
 from profiling.latency.errors import CannotAnswer, TraceNeeded
-from profiling.latency.models import Gpu, ServedModel, Sweep
-from profiling.latency.snapshot import covers, reach
+from profiling.latency.models import Gpu, ServedModel
+from profiling.latency.snapshot import Place
 from profiling.latency.tracing import find_trace
 from profiling.runner import jobs
 from profiling.runner.messages import Order, TraceOrder
@@ -153,21 +152,15 @@ def running_signatures(job: Job) -> set[str]:
 
 def _still_lacking(job: Job, tasks: list[Task]) -> list[Task]:
     """Another job may have measured all or part of a task since it was planned."""
-    stored = defaultdict(list)
-    for sweep in Sweep.objects.usable().filter(
-        id__gt=job.after_sweep,
-        signature__in=[task.signature for task in tasks],
-        run__gpu__name=job.config["gpu"],
-        run__engine=job.config["engine"],
-        run__engine_version=job.engine_version,
-    ):
-        stored[sweep.signature_id].append(sweep)
+    known = snapshot.current()
+    place = Place(job.config["gpu"], job.config["engine"], job.engine_version)
+    stored = planner.stored_sweeps(known, place, job.after_sweep)
     for task in tasks:
-        limits, sweeps = task.spec["limits"], stored[task.signature]
-        reached = {name: reach(sweeps).get(name, 0) for name in limits}
-        task.spec["covered"] = reached if sweeps else None
+        limits, sweeps = task.spec["limits"], stored.get(task.signature, [])
+        reached = planner.reach_of(known, place, sweeps)
+        task.spec["covered"] = reached.covered(limits)
         needed = formats.AXIS_LIMITS[task.spec["signature"]["axis"]]
-        if sweeps and covers(reached, {name: limits[name] for name in needed}):
+        if sweeps and not reached.lacks({name: limits[name] for name in needed}):
             task.become(Task.Status.REUSED)
     return [task for task in tasks if task.status == Task.Status.QUEUED]
 
