@@ -19,6 +19,8 @@ CONTEXT_BYTES = 0.69 * GIB
 PREFILL_GRAPH_ROOM = 4 * GIB  # with less memory free after the pool, SGLang captures none
 # SGLang's prefill graphs look for a model's layers under names that these do not have.
 _WITHOUT_PREFILL_GRAPHS = ("GPT2LMHeadModel", "GPTBigCodeForCausalLM", "GPTJForCausalLM")
+# It serves these as text models unless told otherwise. For the rest it has no such setting.
+_TEXT_ONLY = ("Gemma3", "Llama4", "Step3VL", "Inkling")
 
 # Below so many GiB: chunked_prefill_size, and the largest decode graph on up to 3 GPUs and on more.
 _TIERS = (
@@ -61,6 +63,12 @@ class Model:
     kv_layers: Sequence[Mapping[str, Any]]  # as in a trace
     kv_bytes_per_element: int
     architecture: str = ""
+    vision_config: Mapping[str, Any] | None = None
+
+    @property
+    def serves_images(self) -> bool:
+        family = self.architecture.removesuffix("ForConditionalGeneration")
+        return self.vision_config is not None and family not in _TEXT_ONLY
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -98,6 +106,7 @@ def start(args: Args, model: Model, gpu_bytes: float, tensor_parallel_size: int 
                 "smaller, or give mem_fraction_static.",
                 "engine_args.chunked_prefill_size",
             )
+        fraction *= _share_left_by_images(model)
 
     free_bytes = gpu_bytes - CONTEXT_BYTES
     pool = _pool_tokens(args, model, free_bytes, fraction)
@@ -147,12 +156,21 @@ def _context_length(args: Args, model: Model) -> int:
 
 
 def _largest_prefill_graph(args: Args, model: Model, chunk: int) -> int:
-    if args.disable_prefill_cuda_graph:
+    if args.disable_prefill_cuda_graph or model.serves_images:
         return 0
     default = min(chunk, args.max_total_tokens or chunk)
     if "llama-2" in model.name.lower():
         default = min(default, 4096)
     return args.cuda_graph_max_bs_prefill or max(default, 0)
+
+
+def _share_left_by_images(model: Model) -> float:
+    """SGLang keeps 5% back for an encoder of 24 layers of 1,024, and more for a larger one."""
+    if not model.serves_images:
+        return 1.0
+    vision = model.vision_config or {}
+    size = vision.get("num_hidden_layers", 24) / 24 * (vision.get("hidden_size", 1024) / 1024) ** 2
+    return float(0.95 * min(max(1.1 - size / 10, 0.8), 1.05))
 
 
 def _pool_tokens(args: Args, model: Model, free_bytes: float, fraction: float) -> int:

@@ -64,7 +64,7 @@ def remaining(
 
 def _by_kind(points: Sequence[At]) -> dict[str, list[At]]:
     """Their sizes, by the kind of step in words. Each kind is fitted on its own."""
-    kinds = defaultdict(list)
+    kinds: dict[str, list[At]] = defaultdict(list)
     for at in points:
         sizes = {name: size for name, size in at.items() if name in _SMALL}
         steps = "steps"

@@ -32,6 +32,7 @@ def started(args: SglangArgs, load: Load) -> Started:
         context_length=trace.max_model_len,
         weight_bytes=trace.weight_bytes,
         activation_bytes_per_token=trace.activation_bytes_per_token,
+        vision_config=trace.model.config.get("vision_config"),
         kv_layers=trace.kv_layers,
         kv_bytes_per_element=ELEMENT_BYTES[cache_dtype],
     )
@@ -43,4 +44,6 @@ def started(args: SglangArgs, load: Load) -> Started:
     memory = MemoryBudget(total, fraction, trace.weight_bytes, activations=0, overhead=rest)
     chosen = {name: getattr(start.settings, name) or None for name in FILLED}
     chosen |= {"dtype": trace.dtype, "mem_fraction_static": fraction}
+    # Named in the command, so that a few megabytes more or less cannot change it.
+    chosen["disable_prefill_cuda_graph"] = not start.settings.cuda_graph_max_bs_prefill
     return Started(start.settings, memory, chosen, start.warnings)

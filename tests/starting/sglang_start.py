@@ -1,0 +1,81 @@
+"""Takes commands as far as SGLang goes without weights. It runs in SGLang's environment."""
+
+import argparse
+import functools
+import os
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+from sglang.srt import runtime_context
+from sglang.srt.layers.attention import attention_registry
+from sglang.srt.server_args import ServerArgs
+from sglang.srt.utils import common
+
+from profiling.probe.sglang_adapter import environment
+
+PARSER = argparse.ArgumentParser()
+ServerArgs.add_cli_args(PARSER)
+NAMES = (
+    "attention_backend",
+    "tp_size",
+    "kv_cache_dtype",
+    "page_size",
+    "chunked_prefill_size",
+    "mem_fraction_static",
+    "disable_radix_cache",
+    "disable_overlap_schedule",
+)
+BACKENDS = (
+    "flashattention_backend.FlashAttentionBackend",
+    "flashinfer_backend.FlashInferAttnBackend",
+    "triton_backend.TritonAttnBackend",
+)
+
+
+def _become(gpu):
+    major, minor = divmod(gpu["compute_capability"], 10)
+    for name, answer in {
+        "get_device_capability": (major, minor),
+        "get_device_name": gpu["name"],
+    }.items():
+        setattr(torch.cuda, name, environment.for_the_engine(answer, getattr(torch.cuda, name)))
+    common.get_nvgpu_memory_capacity = lambda: gpu["total_mib"]
+    for each in vars(common).values():
+        if isinstance(each, functools._lru_cache_wrapper):
+            each.cache_clear()
+
+
+def _start(folder, flags):
+    parsed = PARSER.parse_args(flags)
+    parsed.model_path = folder
+    with patch.dict(os.environ):
+        args = ServerArgs.from_cli_args(parsed)
+        args.check_server_args()
+    model, graphs = args.get_model_config(), args.cuda_graph_config
+    runner = SimpleNamespace(
+        use_mla_backend=False, model_config=model, server_args=args, init_new_workspace=False
+    )
+    attention_registry.ATTENTION_BACKENDS[args.attention_backend](runner)
+    runtime_context.reset_context()
+    return {
+        **{name: getattr(args, name) for name in NAMES},
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "context_length": model.context_len,
+        "prefill_graphs": graphs.prefill.backend != "disabled",
+    }
+
+
+def start_all(by_gpu):
+    """For each command, the settings that SGLang ends up with, or its refusal."""
+    for name in BACKENDS:  # Building one takes a GPU.
+        patch(f"sglang.srt.layers.attention.{name}").start()
+    found = []
+    for gpu, commands in by_gpu:
+        _become(gpu)
+        for folder, flags in commands:
+            try:
+                found.append(_start(folder, flags))
+            except (Exception, SystemExit) as error:
+                found.append(repr(error))
+    return found

@@ -1,0 +1,185 @@
+"""Every command that Dooly gives must start, and start what was predicted."""
+
+import json
+import shlex
+from contextlib import suppress
+from itertools import product
+
+import pytest
+
+from profiling.latency import shipped
+from profiling.latency.engines import SGLANG, VLLM
+from profiling.latency.errors import CannotAnswer
+from profiling.latency.models import Gpu, ServedModel, Trace
+from profiling.latency.shipped import DATA
+from profiling.probe import text_only
+from simulation.config import Config
+from simulation.deployment import resolve
+from simulation.sglang_startup import DRIVER_BYTES
+from simulation.starting.started import flags
+from tests.sglang_environment import in_sglang
+
+GEMMA = "google/gemma-3-27b-it"
+
+
+@pytest.fixture
+def answered(db):
+    """By GPU, all that Dooly answers for the shipped traces of an engine."""
+    shipped.load(DATA)
+
+    def on(gpu, engine):
+        traces = Trace.objects.filter(engine=engine.name, enforce_eager=False)
+        sizes = traces.values_list("model__name", "tensor_parallel_size")
+        for (model, size), backend, cache in product(sizes, engine.backends, ("auto", engine.fp8)):
+            chosen = {"attention_backend": backend, "engine_args": {"kv_cache_dtype": cache}}
+            chosen |= {"engine": engine.name, "tensor_parallel_size": size, "sampling": "greedy"}
+            with suppress(CannotAnswer):
+                yield resolve(Config(model=model, gpu=gpu.name, **chosen))
+
+    return lambda engine: {gpu: list(on(gpu, engine)) for gpu in Gpu.objects.all()}
+
+
+@pytest.fixture
+def folder_of(tmp_path):
+    def folder_of(deployment):
+        """Under the model's name, which some of the engines' rules read."""
+        folder = tmp_path / deployment.config.model
+        if not folder.exists():
+            folder.mkdir(parents=True)
+            (folder / "config.json").write_text(json.dumps(deployment.trace.model.config))
+        return str(folder)
+
+    return folder_of
+
+
+def attentions(deployment):
+    trace = deployment.trace
+    signatures = (each["signature"] for each in trace.operations)
+    first = next(each for each in signatures if each["axis"] == "batch")
+    return [(first["dims"], first["attrs"], layers["window"]) for layers in trace.kv_layers]
+
+
+def test_vllm_starts_every_shipped_models_command_as_predicted(vllm, answered, folder_of):
+    from tests.starting import vllm_start
+
+    wrong, started = {}, set()
+    for gpu, deployments in answered(VLLM).items():
+        with vllm_start.on(gpu), vllm_start.reading_files_once():
+            for each in deployments:
+                config, args, command = each.config, each.config.engine_args, each.launch_command
+                if (gpu.compute_capability, command) in started:
+                    continue
+                started.add((gpu.compute_capability, command))
+                words = shlex.split(command)
+                assert words[:3] == ["vllm", "serve", config.model]
+                try:
+                    found, backends = vllm_start.start(folder_of(each), words[3:], attentions(each))
+                except Exception as error:
+                    wrong[gpu.name, command] = repr(error)
+                    continue
+                model, scheduler = found.model_config, found.scheduler_config
+                media = model.multimodal_config
+                got = {
+                    "max_model_len": model.max_model_len,
+                    "dtype": str(model.dtype).removeprefix("torch."),
+                    "kv_cache_dtype": found.cache_config.cache_dtype,
+                    "enable_prefix_caching": found.cache_config.enable_prefix_caching,
+                    "gpu_memory_utilization": found.cache_config.gpu_memory_utilization,
+                    "max_num_batched_tokens": scheduler.max_num_batched_tokens,
+                    "max_num_seqs": scheduler.max_num_seqs,
+                    "enable_chunked_prefill": scheduler.enable_chunked_prefill,
+                    "async_scheduling": scheduler.async_scheduling,
+                }
+                if not (
+                    got == args.model_dump(include=set(got))
+                    and backends == {config.attention_backend}
+                    and found.parallel_config.tensor_parallel_size == config.tensor_parallel_size
+                    and found.use_v2_model_runner == (each.trace.model_runner == "v2")
+                    and (media is None or media.language_model_only)
+                ):
+                    wrong[gpu.name, command] = got, backends
+    assert not wrong
+    assert len(started) > 1000
+    assert any(f"{GEMMA} --attention-backend=FLASH_ATTN" in command for _, command in started)
+
+
+def describe(gpu):
+    """With the total that nvidia-smi shows."""
+    total = {"total_mib": round((gpu.memory_bytes + DRIVER_BYTES) / 2**20)}
+    return total | {"name": gpu.device_names[0], "compute_capability": gpu.compute_capability}
+
+
+def with_images():
+    """Mistral-Nemo's trace, under a config that has an image encoder too."""
+    model = ServedModel.named("mistralai/Mistral-Nemo-Instruct-2407")
+    vision = {"model_type": "pixtral", "num_hidden_layers": 32, "hidden_size": 1280}
+    model.name, model.config = (
+        "acme/sees",
+        {
+            "model_type": "mistral3",
+            "architectures": ["Mistral3ForConditionalGeneration"],
+            "torch_dtype": "bfloat16",
+            "text_config": model.config,
+            "vision_config": vision,
+        },
+    )
+    model.save()
+    return resolve(Config(model=model.name, gpu="H100-SXM", engine="sglang", sampling="greedy"))
+
+
+def test_sglang_starts_every_shipped_models_command_as_predicted(answered, folder_of):
+    by_gpu, deployments = [], []
+    for gpu, here in answered(SGLANG).items():
+        commands = [shlex.split(each.launch_command) for each in here]
+        assert all(words[:3] == ["python", "-m", "sglang.launch_server"] for words in commands)
+        commands = [(folder_of(each), w[3:]) for each, w in zip(here, commands, strict=True)]
+        by_gpu.append((describe(gpu), commands))
+        deployments += here
+    # Last, a model that SGLang serves with its images, left to SGLang's own defaults.
+    deployments.append(with_images())
+    by_gpu.append(
+        (describe(deployments[-1].gpu), [(folder_of(deployments[-1]), ["--model-path=."])])
+    )
+    found, wrong = in_sglang("tests.starting.sglang_start:start_all", by_gpu), {}
+    for each, got in zip(deployments, found, strict=True):
+        config = each.config
+        predicted = config.engine_args.model_dump() | {
+            "attention_backend": config.attention_backend,
+            "tp_size": config.tensor_parallel_size,
+            "prefill_graphs": each.settings.cuda_graph_max_bs_prefill > 0,
+        }
+        if isinstance(got, str) or got != pytest.approx({name: predicted[name] for name in got}):
+            wrong[config.gpu, each.launch_command] = got
+    assert not wrong
+    assert len(deployments) > 500
+
+
+def test_every_multimodal_architecture_of_vllm_is_started_as_text_only(vllm):
+    from vllm.model_executor.models.registry import _MULTIMODAL_MODELS
+
+    assert [name for name in _MULTIMODAL_MODELS if not text_only.may_be_multimodal(name, {})] == []
+    assert not text_only.may_be_multimodal("Gemma3ForCausalLM", {})
+
+
+@pytest.mark.parametrize(
+    ("architecture", "text"),
+    [
+        ("Gemma3", None),
+        ("PaliGemma", None),
+        ("Gemma4", {"use_bidirectional_attention": "vision", "global_head_dim": 256}),
+    ],
+)
+def test_text_only_settings_free_the_choice_of_backend(vllm, tmp_path, architecture, text):
+    from transformers import AutoConfig
+
+    from tests.starting import vllm_start
+
+    given = {"architectures": [f"{architecture}ForConditionalGeneration"], "text_config": text}
+    AutoConfig.for_model(architecture.lower(), **given).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+
+    def needs_a_backend_for_images(given):
+        return vllm_start.start(str(tmp_path), flags(given), [])[0].model_config.is_mm_prefix_lm
+
+    assert needs_a_backend_for_images({"language_model_only": True})
+    assert not needs_a_backend_for_images(text_only.engine_args(config))

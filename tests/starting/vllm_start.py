@@ -1,0 +1,94 @@
+"""Takes a command as far as vLLM goes without weights: parser, config and attention layers."""
+
+import copy
+import functools
+import importlib.metadata
+import os
+import sys
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import torch
+from vllm.config import model, set_current_vllm_config
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.model_executor.layers.attention import Attention
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+PARSER = make_arg_parser(FlexibleArgumentParser())
+_CACHING = ("vllm.v1.attention.selector", "vllm.utils.flashinfer", "vllm.utils.deep_gemm")
+
+
+def _forget_the_gpu():
+    for name in _CACHING & sys.modules.keys():
+        for each in vars(sys.modules[name]).values():
+            if isinstance(each, functools._lru_cache_wrapper):
+                each.cache_clear()
+
+
+@contextmanager
+def on(gpu):
+    answers = {
+        "get_device_capability": DeviceCapability(*divmod(gpu.compute_capability, 10)),
+        "get_device_name": gpu.device_names[0],
+        "get_device_total_memory": gpu.memory_bytes,
+    }
+    with ExitStack() as stack:
+        # Without this, vLLM asks a server of NVIDIA's whether it could download kernels.
+        stack.enter_context(patch.dict(os.environ, VLLM_HAS_FLASHINFER_CUBIN="1"))
+        stack.callback(_forget_the_gpu)
+        for name, answer in answers.items():
+            stack.enter_context(patch.object(type(current_platform), name, return_value=answer))
+        _forget_the_gpu()
+        yield
+
+
+@contextmanager
+def reading_files_once():
+    """Nine tenths of the time would go on reading the same files again."""
+    configs, read = {}, model.get_config
+
+    def get_config(*args, **options):
+        key = repr((args, options))
+        if key not in configs:
+            configs[key] = read(*args, **options)
+        return copy.deepcopy(configs[key])
+
+    entry_points = functools.cache(importlib.metadata.entry_points)
+    with (
+        patch.object(model, "get_config", get_config),
+        patch.object(importlib.metadata, "entry_points", entry_points),
+    ):
+        yield
+
+
+def start(folder, flags, attentions):
+    """vLLM's settings, and the backends that it gives to layers of these signatures."""
+    parsed = PARSER.parse_args(flags)
+    validate_parsed_serve_args(parsed)
+    parsed.model = folder
+    arguments = AsyncEngineArgs.from_cli_args(parsed)
+    settings = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    with (
+        set_current_vllm_config(settings),
+        set_default_torch_dtype(settings.model_config.dtype),
+        torch.device("meta"),
+    ):
+        layers = [
+            Attention(
+                num_heads=dims["num_heads"],
+                head_size=dims["head_size"],
+                scale=1.0,
+                num_kv_heads=dims["num_kv_heads"],
+                cache_config=settings.cache_config,
+                logits_soft_cap=50.0 if attrs.get("soft_cap") else None,
+                per_layer_sliding_window=window,
+                prefix=f"layers.{index}",
+            )
+            for index, (dims, attrs, window) in enumerate(attentions)
+        ]
+    return settings, {layer.attn_backend.get_name() for layer in layers}
