@@ -12,8 +12,9 @@ run: install
 
 install: .venv/installed
 
+# A process for each core. A file stays in one, so that its fixtures are made once.
 test: lint .venv-sglang/installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 
 # These are slow for their arithmetic, as test_vllm_* are for its import, so run on SQLite only.
 ARITHMETIC := latency/test_shipped_data selection/test_search validation/test_shipped \

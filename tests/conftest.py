@@ -2,17 +2,21 @@
 
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
 import django
 import pytest
+from django.db import transaction
 
 from profiling.probe.versions import TRY_VARIABLE
-from tests.serving import Server, chromium
+from tests.serving import Server, chromium, environment
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+PREPARE = "import django; django.setup(); import dooly_web.command as c; c.prepare_database()"
 
 # On import, because the conftest.py of a folder may load, and import models, before any hook runs.
 HOME = tempfile.mkdtemp(prefix="dooly-tests-")
@@ -54,10 +58,41 @@ def vllm(vllm_variables):
         yield
 
 
+@pytest.fixture(scope="module")
+def shipped_data(django_db_setup, django_db_blocker):
+    """Loaded once, in a transaction that lasts for this module. With `db`, a test's changes end."""
+    from profiling.latency import shipped
+
+    with django_db_blocker.unblock(), transaction.atomic():
+        shipped.load(Path(shipped.__file__).with_name("data"))
+        yield
+        transaction.set_rollback(True)
+
+
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
+def prepared_home(tmp_path_factory):
+    """Makes a home with the shipped data and no user, by a copy: loading takes ten seconds."""
+    first = tmp_path_factory.mktemp("prepared")
+    subprocess.run([sys.executable, "-c", PREPARE], env=environment(first), check=True)
+
+    def make():
+        home = tmp_path_factory.mktemp("home")
+        for path in first.glob("dooly.sqlite3*"):
+            shutil.copy(path, home)
+        return home
+
+    return make
+
+
+@pytest.fixture
+def home(prepared_home):
+    return prepared_home()
+
+
+@pytest.fixture(scope="session")
+def server(prepared_home):
     """A new installation, which holds the shipped data."""
-    with Server(tmp_path_factory.mktemp("home")) as running:
+    with Server(prepared_home()) as running:
         yield running
 
 

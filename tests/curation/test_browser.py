@@ -12,9 +12,9 @@ UP_PROJECTION = {"in_features": 4096, "out_features": 28672}
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(prepared_home):
     """Its own, for these tests change the latency database."""
-    with Server(tmp_path_factory.mktemp("curated")) as running:
+    with Server(prepared_home()) as running:
         yield running
 
 

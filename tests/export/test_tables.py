@@ -7,22 +7,11 @@ from itertools import product
 import numpy as np
 import pytest
 from django.core.management import CommandError
-from django.db import transaction
 
-from profiling.latency import shipped
 from profiling.latency.configuration import Configuration
 from profiling.latency.coverage import coverage_of
 
 LLAMA, MOE = "meta-llama/Meta-Llama-3.1-8B", "Qwen/Qwen3-30B-A3B"
-
-
-@pytest.fixture(scope="module")
-def shipped_data(django_db_setup, django_db_blocker):
-    """Loaded once, in a transaction that lasts for this module."""
-    with django_db_blocker.unblock(), transaction.atomic():
-        shipped.load()
-        yield
-        transaction.set_rollback(True)
 
 
 @pytest.fixture

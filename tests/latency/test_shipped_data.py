@@ -18,8 +18,7 @@ LLAMA = Configuration("meta-llama/Meta-Llama-3.1-8B", "H100-SXM")
 
 
 @pytest.fixture
-def known(db):
-    shipped.load(DATA)
+def known(shipped_data, db):
     return snapshot.current()
 
 

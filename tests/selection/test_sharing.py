@@ -60,15 +60,15 @@ def test_cancelling_withdraws_the_shares(run, monkeypatch):
     assert run() is None and sharing.join(str(Selection.objects.get().id)) == 0
 
 
-def test_a_worker_process_joins_a_servers_search_through_redis(tmp_path):
+def test_a_worker_process_joins_a_servers_search_through_redis(home):
     axes = space(model=[LLAMA], replicas=[*range(1, 9)], engine_args={"max_num_seqs": [64, 256]})
     given = body(space=axes, workload={"synthetic": {"preset": "chat", "num_requests": 6000}})
-    log = tmp_path / "worker.log"
+    log = home / "worker.log"
     with Redis() as redis, log.open("w") as output:
         variables = {"CELERY_BROKER_URL": redis.url, "DOOLY_SEARCH_WORKERS": "1"}
-        how = {"env": environment(tmp_path, **variables), "stdout": output, "stderr": output}
+        how = {"env": environment(home, **variables), "stdout": output, "stderr": output}
         with (
-            Server(tmp_path, **variables) as server,
+            Server(home, **variables) as server,
             subprocess.Popen([*DOOLY, "search-worker"], **how) as worker,
         ):
             try:

@@ -13,16 +13,16 @@ CHECKS += ",response_schema_conformance"
 OPTIONS = os.environ.get("FUZZ", "--phases=fuzzing --max-examples=12 --seed=1").split()
 
 
-def test_schemathesis_finds_no_server_error_and_no_answer_that_breaks_the_schema(tmp_path):
-    with Server(tmp_path, HF_HUB_OFFLINE="1") as server:  # So that adding a model fetches nothing.
-        token = subprocess.check_output([*DOOLY, "token", "admin"], env=environment(tmp_path))
+def test_schemathesis_finds_no_server_error_and_no_answer_that_breaks_the_schema(home):
+    with Server(home, HF_HUB_OFFLINE="1") as server:  # So that adding a model fetches nothing.
+        token = subprocess.check_output([*DOOLY, "token", "admin"], env=environment(home))
         command = [Path(sys.executable).with_name("schemathesis"), "run", *OPTIONS]
         command += [f"{server.url}/api/schema/", f"--checks={CHECKS}", "--request-timeout=120"]
         command += ["--header", f"Authorization: Token {token.decode().strip()}"]
         command += ["--suppress-health-check=all", "--generation-database=none", "--no-shrink"]
         hooks = str(Path(__file__).with_name("fuzzing_hooks.py"))
         variables = os.environ | {"SCHEMATHESIS_HOOKS": hooks, "no_proxy": "*"}
-        run = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+        run = subprocess.run(command, cwd=home, env=variables, capture_output=True, text=True)
         print(run.stdout, run.stderr)
         assert run.returncode == 0
         assert "Traceback" not in server.output

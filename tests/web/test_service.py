@@ -45,26 +45,26 @@ def test_a_new_installation_is_ready_and_private(server):
     assert status == 404 and b"DEBUG" not in page
 
 
-def test_sigterm_stops_the_server_and_its_work_resumes_at_the_next_start(tmp_path):
-    with Server(tmp_path) as first:
+def test_sigterm_stops_the_server_and_its_work_resumes_at_the_next_start(home):
+    with Server(home) as first:
         status, answer = first.call(SIMULATIONS, llama(300_000))
         assert status == 202
         url = f"{SIMULATIONS}{answer['id']}/"
         wait_for(first, url, "running")
         first.process.send_signal(signal.SIGTERM)
         assert first.process.wait(PATIENCE_S) == 0
-    with Server(tmp_path) as second:
+    with Server(home) as second:
         assert "password" not in second.output
         assert wait_for(second, url, "done")["metrics"]["completed"] == 300_000
 
 
-def test_the_production_set_up_passes_djangos_checks_and_asks_for_a_token(tmp_path):
+def test_the_production_set_up_passes_djangos_checks_and_asks_for_a_token(home):
     check = ["check", "--deploy", "--fail-level", "WARNING"]
-    checked = dooly(tmp_path, *check, command=[sys.executable, ROOT / "manage.py"], **PRODUCTION)
+    checked = dooly(home, *check, command=[sys.executable, ROOT / "manage.py"], **PRODUCTION)
     assert checked.returncode == 0, checked.stderr
-    with Server(tmp_path, **PRODUCTION) as server:
+    with Server(home, **PRODUCTION) as server:
         proxied = {"Host": "dooly.example", "X-Forwarded-Proto": "https"}
-        token = {"Authorization": f"Token {dooly(tmp_path, 'token', 'admin').stdout.strip()}"}
+        token = {"Authorization": f"Token {dooly(home, 'token', 'admin').stdout.strip()}"}
         assert server.call("/healthz")[0] == 200
         assert server.call(SIMULATIONS, llama(10), **proxied)[0] == 401
         assert server.call(SIMULATIONS, llama(10), **proxied, **token)[0] == 201

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from dooly_web.errors import BadInput
-from profiling.latency import shipped
 from simulation.config import Config
 from simulation.predict import predict
 from simulation.workloads.sharing import reuse
@@ -88,13 +87,12 @@ def test_a_seed_fixes_what_it_generates(stand_in):
 
 
 @pytest.mark.parametrize("name", ["azure-2023-conv.csv", "azure-2023-code.csv"])
-def test_it_predicts_within_a_tenth_of_an_azure_trace(db, shared, name):
+def test_it_predicts_within_a_tenth_of_an_azure_trace(shared, shipped_data, db, name):
     def figures(traffic):
         config = Config(model="meta-llama/Meta-Llama-3.1-8B", gpu="H100-SXM")
         metrics = predict(config, traffic.workload()).metrics
         return [metrics[key][rank] for key in ("ttft_ms", "tpot_ms") for rank in ("p50", "p90")]
 
-    shipped.load()
     original = load((shared / "traces" / name).read_bytes()).traffic
     stand_in, wanted = fit(original), np.array(figures(original))
     errors = [figures(generate(stand_in, 2000, seed)) / wanted - 1 for seed in range(5)]
