@@ -26,7 +26,7 @@ _BLOCK_FP8 = {
     "fmt": "e4m3",
     "weight_block_size": [128, 128],
 }
-_MODELLED = 'It models 16-bit weights, and quant_method "fp8" with dynamic activation scales.'
+_MODELLED = "It models 16-bit weights, and FP8 in blocks, as in Qwen's FP8 checkpoints."
 
 _NAMES_A_FORMAT = re.compile(
     r"(nv|mx)?fp[468](?!\d)|gptq|gguf|smoothquant|auto.?round|(?<![a-z])("
@@ -99,7 +99,7 @@ def refusal(name: str, config: Config, weight_format: str) -> str:
             "with its hf_quant_config.json or its weight_format."
         )
     if is_named_in(config):
-        stored = "" if _is_dynamic_fp8(_described(config)) else _in_words(config)
+        stored = "" if _is_block_fp8(_described(config)) else _in_words(config)
     else:
         is_plain = weight_format in ("", "bf16")
         stored = (
@@ -108,11 +108,12 @@ def refusal(name: str, config: Config, weight_format: str) -> str:
     return stored and f"{name} has {stored}, which Dooly does not model yet. {_MODELLED}"
 
 
-def _is_dynamic_fp8(described: Any) -> bool:
+def _is_block_fp8(described: Any) -> bool:
     """vLLM takes a ModelOpt file's `quant_algo` over any `quant_method`."""
     return (
         isinstance(described, dict)
         and str(described.get("quant_method")).lower() == "fp8"
+        and bool(described.get("weight_block_size"))
         and described.get("activation_scheme") != "static"
         and not described.get("quantization")
     )
@@ -128,7 +129,8 @@ def _in_words(config: Config) -> str:
         weights = f"{str(algorithm)[:40]} weights from ModelOpt"
     elif method == "fp8":
         scales = "static" if given.get("activation_scheme") == "static" else "dynamic"
-        weights = f"FP8 weights with {scales} activation scales"
+        unit = "block" if given.get("weight_block_size") else "tensor"
+        weights = f"per-{unit} FP8 weights with {scales} activation scales"
     else:
         weights = f"{WEIGHT_FORMATS.get(method, method) or 'quantized'} weights"
     cache = given.get("kv_cache_quant_algo") or given.get("kv_cache_scheme")

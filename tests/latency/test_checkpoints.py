@@ -19,7 +19,7 @@ MODELOPT = {
     "producer": {"name": "modelopt"},
     "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"},
 }
-DYNAMIC_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 REFUSED = "has FP8 weights from ModelOpt and a KV cache in FP8, which Dooly does not model yet"
 
 
@@ -77,7 +77,7 @@ def test_a_file_that_the_hub_fails_to_send_is_not_taken_for_absent(add, hub, fil
 
 
 def test_the_configs_own_quantization_wins_as_in_vllm(add, fake_probe):
-    config = CONFIG | {"quantization_config": DYNAMIC_FP8}
+    config = CONFIG | {"quantization_config": BLOCK_FP8}
     model = add(name="acme/new-FP8", config=config, hf_quant_config=MODELOPT)
     assert (model["status"], model["config"]) == ("traced", config)
 
@@ -85,7 +85,8 @@ def test_the_configs_own_quantization_wins_as_in_vllm(add, fake_probe):
 @pytest.mark.parametrize(
     ("more", "words"),
     [
-        ({"quantization_config": DYNAMIC_FP8 | {"activation_scheme": "static"}}, "static"),
+        ({"quantization_config": BLOCK_FP8 | {"activation_scheme": "static"}}, "static"),
+        ({"quantization_config": BLOCK_FP8 | {"weight_block_size": None}}, "per-tensor FP8"),
         ({"quantization_config": {"quant_method": "awq"}}, "AWQ weights"),
         ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "NVFP4"),
         ({"quantization_config": {"load_in_4bit": True}}, "quantized weights"),
@@ -125,7 +126,7 @@ def test_each_answer_to_the_question_is_used(add, plain, fake_probe):
 
 
 def test_a_quantized_checkpoint_gets_no_trace_from_its_16_bit_twin(add, plain, without_vllm):
-    for given in ({"hf_quant_config": DYNAMIC_FP8}, {"weight_format": "fp8_block"}):
+    for given in ({"hf_quant_config": BLOCK_FP8}, {"weight_format": "fp8_block"}):
         assert add(name=f"acme/{next(iter(given))}", config=plain, **given)["traces"] == []
 
 
@@ -172,3 +173,14 @@ def test_the_command_reads_the_files_beside_a_config_or_asks(dooly, plain, tmp_p
     (tmp_path / "hf_quant_config.json").write_text("{")
     with pytest.raises(CommandError, match="hf_quant_config.json: .* not valid JSON"):
         profile("acme/other")
+
+
+def test_whole_checkpoints_in_unmodelled_fp8_are_refused_in_words(add, shared):
+    static, beside = (
+        json.loads((shared / "logs" / f"model-{name}.json").read_text())
+        for name in ("fp8-static", "modelopt-sidecar")
+    )
+    assert "per-tensor FP8 weights with static activation scales" in add(**static)["error"]
+    alone = {"name": beside["name"], "config": beside["config.json"]}
+    assert add(**alone)["question"]
+    assert REFUSED in add(**alone, hf_quant_config=beside["hf_quant_config.json"])["error"]
