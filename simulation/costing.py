@@ -204,6 +204,8 @@ def _sustained_load(costing: Costing, max_tokens: int) -> SustainedLoad | None:
     sizes, arithmetic_ms, products = np.arange(max_tokens + 1, dtype=float), 0.0, []
     for operation, origin in costing._coverage.parts():
         curve = origin.model
+        if operation.signature.attrs.get("load_format") == "dummy":
+            continue  # Zeros draw too little power to lower the clocks.
         if isinstance(curve, Curve) and operation.stage == "body" and operation.work.flops_per_unit:
             at_peak = roofline.times_at_sizes(operation, np.ones(1), costing.gpu)
             arithmetic_ms += operation.calls * float(at_peak.compute_ms[0])

@@ -58,6 +58,7 @@ class _Args(Input):
             "kv_cache_dtype": "fp8" if self.own("kv_cache_dtype") == self.ENGINE.fp8 else "auto",
             "block_size": self.own("block_size"),
             "enforce_eager": getattr(self, "enforce_eager", False),
+            "load_format": getattr(self, "load_format", "auto"),
         }
 
 
@@ -86,6 +87,9 @@ class EngineArgs(_Args):
     long_prefill_token_threshold: int = Field(default=0, ge=0, le=2**24)
     dtype: Dtype = "auto"
     kv_cache_dtype: KvCacheDtype = "auto"
+    load_format: Literal["auto", "dummy"] = Field(
+        default="auto", description="In FP8, dummy weights are nearly all 0, and multiply faster."
+    )
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
     async_scheduling: bool = True

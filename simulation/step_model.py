@@ -142,7 +142,7 @@ def _serves(held: bundle.Configuration, wanted: Configuration) -> bool:
     """With any sampling."""
     others = {"model": wanted.model, "gpu": wanted.gpu, "sampling": held.settings.get("sampling")}
     return (
-        held.settings == wanted.settings | others
+        {"load_format": "auto"} | held.settings == wanted.settings | others
         and wanted.engine_version in ("", held.engine_version)
         and wanted.host_cpu in ("", held.host_cpu)
     )

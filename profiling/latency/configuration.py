@@ -14,6 +14,7 @@ from profiling.probe.samplers import SAMPLERS
 ATTENTION_BACKENDS = VLLM.backends
 DTYPES = ("auto", "bfloat16", "float16")
 KV_CACHE_DTYPES = ("auto", "fp8")
+LOAD_FORMATS = ("auto", "dummy")
 
 
 def variants(engine: str) -> Mapping[str, tuple[Any, ...]]:
@@ -24,6 +25,7 @@ def variants(engine: str) -> Mapping[str, tuple[Any, ...]]:
         "kv_cache_dtype": KV_CACHE_DTYPES,
         "block_size": (known.block_size,),
         "sampling": tuple(SAMPLERS),
+        "load_format": LOAD_FORMATS,
     }
 
 
@@ -45,6 +47,7 @@ class Configuration:
     block_size: int = 16
     enforce_eager: bool = False
     sampling: str = AUTO
+    load_format: str = "auto"
     # These two choose among measurements, so they are no settings. Empty: the default.
     host_cpu: str = ""
     engine_version: str = ""
@@ -86,6 +89,8 @@ class Configuration:
         engine, main = engine_named(self.engine), {k: v for k, v in vars(self).items() if v}
         names = ("dtype", "kv_cache_dtype", "block_size", "enforce_eager")
         args = {engine.setting(name): main.pop(name) for name in names if name in main}
+        if main.pop("load_format") != "auto":
+            args["load_format"] = self.load_format
         if self.kv_cache_dtype == "fp8":
             args["kv_cache_dtype"] = engine.fp8
         return main | {"engine_args": args}

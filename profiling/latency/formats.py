@@ -23,7 +23,7 @@ Bytes = Annotated[float, Field(ge=0, lt=2**62)]
 Amount = Annotated[float, Field(ge=0)]
 Milliseconds = Annotated[float, Field(gt=0, lt=1e9)]
 Mode = Literal["full", "piecewise", "none"]
-Setting = Literal["attention_backend", "kv_cache_dtype", "block_size", "sampling"]
+Setting = Literal["attention_backend", "kv_cache_dtype", "block_size", "sampling", "load_format"]
 HostStage = Literal[
     "schedule", "prepare", "plan", "launch", "sample", "update",
     "submit", "admit", "deliver", "emit", "http_in", "http_out",

@@ -247,8 +247,9 @@ class Trace(models.Model):
 
 def _with_settings(operation: Operation, settings: Mapping[str, Any]) -> Operation:
     attrs = operation.signature.attrs | {name: settings[name] for name in operation.varies_with}
-    if operation.signature.axis == "host" and attrs.get("sampling") == GREEDY:
-        del attrs["sampling"]  # The host's phases are timed so unless they say otherwise.
+    # What a signature was measured with unless it says otherwise.
+    usual = {"load_format": "auto"} | ({"sampling": GREEDY} if operation.stage == "sample" else {})
+    attrs = {name: v for name, v in attrs.items() if name not in usual or usual[name] != v}
     signature = operation.signature.model_copy(update={"attrs": attrs})
     return operation.model_copy(update={"signature": signature})
 
@@ -349,8 +350,9 @@ class Sweep(models.Model):
             return False
         plain = Configuration.of(*asked).settings
         implied = {name: value for name, value in self.signature.attrs.items() if name in VARIANTS}
-        # Only a sampler's sweep depends on the sampling, and its signature says which it is.
-        made_for = (self.settings or plain | implied) | {"sampling": configuration.sampling}
+        # Few sweeps depend on these two, and then their signatures say so.
+        either = {name: getattr(configuration, name) for name in ("sampling", "load_format")}
+        made_for = (self.settings or plain | implied) | either
         return made_for.items() <= configuration.settings.items()
 
 

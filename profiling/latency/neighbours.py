@@ -11,7 +11,7 @@ from profiling.latency.snapshot import Pool
 # Attributes that pick another kernel. Neighbours share each one if any does, the first first.
 _KERNEL_CHOICES = (
     "enforce_eager", "attention_backend", "model_runner", "kv_cache_dtype", "compiled", "method",
-    "sampling",
+    "sampling", "load_format",
 )  # fmt: skip
 
 

@@ -20,7 +20,10 @@ _PULL = 0.01  # towards the same pace, which decides it for a run that shares no
 
 
 def find(signatures: Iterable[BySweep]) -> dict[str, float]:
-    """Each run's times over those of the median machine: the user's own, if any has measured."""
+    """Each run's times over those of the user's own machines, or else of the first that measured.
+
+    So measurements that ship later fill gaps, and leave the pace as it was.
+    """
     listed = list(signatures)
     sweeps = [sweep for by_sweep in listed for sweep in by_sweep]
     runs = list(dict.fromkeys(sweep.run_id for sweep in sweeps))
@@ -33,7 +36,8 @@ def find(signatures: Iterable[BySweep]) -> dict[str, float]:
             levels += list(logs - logs.mean())
     paces = dict(zip(runs, np.linalg.lstsq(np.array(rows), np.array(levels))[0], strict=True))
     own = [sweep for sweep in sweeps if not sweep.shipped]
-    typical = np.median([paces[sweep.run_id] for sweep in own or sweeps])
+    first = min(sweeps, key=lambda sweep: sweep.run.date)
+    typical = np.median([paces[sweep.run_id] for sweep in own or [first]])
     return {run: float(np.exp(pace - typical)) for run, pace in paces.items()}
 
 

@@ -18,12 +18,12 @@ PAPER_MODELS = (
     "deepseek-ai/DeepSeek-R1-Distill-Qwen-7B",
     "CohereLabs/c4ai-command-r7b-12-2024",
 )
+FP8_MODELS = ("Qwen/Qwen3-8B-FP8", "Qwen/Qwen3-32B-FP8")
 OTHER_MODELS = (
     "Qwen/Qwen3-0.6B",
     "Qwen/Qwen3-14B",
     "Qwen/Qwen3-32B",
-    "Qwen/Qwen3-8B-FP8",
-    "Qwen/Qwen3-32B-FP8",
+    *FP8_MODELS,
     "Qwen/Qwen3-30B-A3B",
     "meta-llama/Llama-3.2-1B-Instruct",
     "meta-llama/Llama-3.2-3B-Instruct",
@@ -54,7 +54,8 @@ def shipped(gpu: str) -> list[Configuration]:
         *_each(gpu, model=with_fp8_cache, kv_cache_dtype=["fp8"]),
         *_each(gpu, model=small, sampling=SAMPLERS),
         *_each(gpu, model=LARGE_MODELS, tensor_parallel_size=[4], sampling=SAMPLERS),
-        *_each(gpu, model=["Qwen/Qwen3-8B-FP8"], dtype=["float16"]),
+        *_each(gpu, model=FP8_MODELS, load_format=["dummy"]),
+        *_each(gpu, model=FP8_MODELS[:1], dtype=["float16"]),
     ]
     return list(dict.fromkeys(configurations))
 

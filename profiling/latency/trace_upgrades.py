@@ -43,4 +43,5 @@ def _as_product(operation: Operation) -> Operation:
     recipe: dict[str, Any] = {"kind": "quantized_linear", "builds_kernels": True}
     recipe["engine_args"] = operation.recipe["engine_args"]
     work = operation.work.model_copy(update={"bytes_per_unit": 2 * (inputs + outputs)})
-    return operation.model_copy(update={"signature": signature, "recipe": recipe, "work": work})
+    changed = {"signature": signature, "recipe": recipe, "work": work}
+    return operation.model_copy(update=changed | {"varies_with": ["load_format"]})

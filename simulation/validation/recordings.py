@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from dooly_web.errors import BadInput
 from profiling.latency import snapshot
+from profiling.latency.engines import VLLM
 from profiling.latency.models import Gpu
 from simulation.config import Config, EngineArgs
 from simulation.core.workload import Workload
@@ -94,6 +95,8 @@ def _from_recording(name: str, file: formats.RecordingFile) -> Recording:
     if args.pop("kv_cache_memory_bytes", None) and blocks:
         args.pop("gpu_memory_utilization", None)  # The engine ignored it.
         args["num_gpu_blocks_override"] = blocks
+    if file.engine == VLLM.name:
+        args.setdefault("load_format", "dummy")  # A recording has no checkpoint to load.
     size = args.pop("tp_size", None) or args.pop("tensor_parallel_size", 1)
     cpus = snapshot.current().host_cpus_of(file.engine)
     config = Config.model_validate(

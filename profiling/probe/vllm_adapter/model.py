@@ -23,6 +23,7 @@ from profiling.probe.errors import ProbeError
 from profiling.probe.vllm_adapter import quantized
 from profiling.probe.vllm_adapter.configs import Config, model_folder
 from profiling.probe.vllm_adapter.parallel import rank_zero
+from profiling.probe.vllm_adapter.weights import fill_fp8
 
 META = torch.device("meta")
 
@@ -109,4 +110,5 @@ def without_weights(settings: VllmConfig) -> torch.nn.Module:
 def with_random_weights(settings: VllmConfig) -> torch.nn.Module:
     _forget_rotary_tables()
     model: torch.nn.Module = get_model(vllm_config=settings)
+    fill_fp8(model)
     return model

@@ -12,12 +12,14 @@ import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
+from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from profiling.probe import curves, program, signing, timing
 from profiling.probe.bench import CurveBench, Json
 from profiling.probe.labels import both
 from profiling.probe.resolver import Unit
+from profiling.probe.vllm_adapter.weights import fill_fp8
 
 
 @torch.library.custom_op("dooly::quantized_linear", mutates_args=(), device_types="cuda")
@@ -63,6 +65,7 @@ def sign(unit: Unit) -> Json:
         stage=unit.nodes[0].stage,
         recipe={"kind": "quantized_linear", "builds_kernels": True},
         work=work,
+        varies_with=["load_format"],
     )
 
 
@@ -79,8 +82,11 @@ class QuantizedLinearBench(CurveBench):
     def _layer(self, settings: VllmConfig) -> torch.nn.Module:
         with set_default_torch_dtype(self.dtype), timing.device():
             layer = ReplicatedLinear(*self.shape, bias=False, quant_config=settings.quant_config)
-            layer.weight.copy_(torch.randn(layer.weight.shape))
-            layer.weight_scale_inv.fill_(0.02)
+            if self.task["signature"]["attrs"].get("load_format") == "dummy":
+                for weight in layer.parameters():
+                    initialize_single_dummy_weight(weight)
+            else:
+                fill_fp8(layer)
             layer.quant_method.process_weights_after_loading(layer)
         built: torch.nn.Module = layer
         return built

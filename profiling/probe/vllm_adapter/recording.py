@@ -15,8 +15,11 @@ def record(spec: Json, out: Path) -> None:
     def start(folder: str) -> Session:
         from profiling.probe.vllm_adapter import session
 
-        fixed = {"skip_tokenizer_init": True, **text_only.engine_args(spec["config"])}
+        fixed = {"skip_tokenizer_init": True, "load_format": "dummy"}
         chosen = {**spec["engine_args"], "attention_backend": spec["attention_backend"]}
-        return session.Session(folder, chosen | fixed)
+        engine = session.Session(folder, chosen | fixed | text_only.engine_args(spec["config"]))
+        if chosen.get("load_format") == "auto":
+            engine.call("fill_fp8_weights")
+        return engine
 
     recording.record(spec, out, start)

@@ -13,6 +13,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 
 from profiling.probe.serving.marks import StepLog, gpu_ms, nothing, wrap
+from profiling.probe.vllm_adapter.weights import fill_fp8
 
 Json = dict[str, Any]
 
@@ -98,6 +99,9 @@ class Stopwatch:
             torch.cuda.synchronize()
         steps = [_describe(dict(step)) for step in log.steps if "updated" in step]
         return {"steps": steps, "received": log.received, "queued": log.queued}
+
+    def fill_fp8_weights(self: Any) -> None:
+        fill_fp8(self.get_model())
 
     def describe_graphs(self: Any) -> Json:
         graphs = self.vllm_config.compilation_config

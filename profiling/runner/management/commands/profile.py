@@ -44,6 +44,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "kv_cache_dtype": {"choices": known.KV_CACHE_DTYPES},
     "block_size": {"type": count, "metavar": "N"},
     "sampling": {"choices": SAMPLINGS},
+    "load_format": {"choices": known.LOAD_FORMATS},
 }
 
 
