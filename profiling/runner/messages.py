@@ -70,7 +70,7 @@ class Ended(Message):
     reason: str = ""
     trace: str | None = None
     warning: Line | None = None  # Something else was using its GPU.
-    run: str | None = Field(None, max_length=200)  # The id in its results' header.
+    run: str | None = Field(default=None, max_length=200)  # The id in its results' header.
 
 
 Report = Heartbeat | Result | Log | Ended
