@@ -77,11 +77,12 @@ class FrontEnd(Struct):
             tokens += 1
             index = indices[row]
             stream = streams[index]
+            in_window = ledger.window_start <= index < ledger.window_stop
             if stream.last_token_s == previous_s:
-                in_step += 1
+                in_step += in_window
             elif np.isnan(stream.last_token_s):
                 ledger.first_token_s[index] = seen_s
-            else:
+            elif in_window:
                 ledger.gaps.record((seen_s - stream.last_token_s) * 1e3, 1)
             stream.last_token_s = seen_s
             stream.tokens_left -= 1

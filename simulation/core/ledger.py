@@ -29,10 +29,13 @@ class Ledger(Struct):
     due_s: Floats  # when it leaves the front end's queue that it is in
     behind: Ints  # links those queues
     gaps: Histogram
+    window_start: int  # `gaps` holds those of the requests from here
+    window_stop: int
     tokens_out: int
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, window: slice) -> None:
         size = len(workload)
+        self.window_start, self.window_stop, _ = window.indices(size)
         self.input_tokens, self.output_tokens = workload.input_tokens, workload.output_tokens
         self.arrival_s = (
             np.full(size, np.nan) if workload.concurrency else workload.arrival_s.copy()

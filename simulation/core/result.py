@@ -1,6 +1,6 @@
 """What a simulation returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,10 @@ STEP = np.dtype(
         ("waiting", np.int32),
         ("used_blocks", np.int64),
     ]
+)
+BY_REQUEST = (
+    *("arrival_s", "sent_s", "queued_s", "first_token_s", "finish_s", "input_tokens"),
+    *("output_tokens", "cached_tokens", "rejected", "replica", "preemptions"),
 )
 
 
@@ -76,12 +80,18 @@ class Result:
     rejected: NDArray[np.bool_]
     replica: NDArray[np.int64]  # -1 if rejected
     preemptions: NDArray[np.int64]
-    itl_counts: NDArray[np.int64]  # every gap between tokens; see histogram.py
+    window: slice  # all of the requests, unless the simulation was given one
+    itl_counts: NDArray[np.int64]  # every gap between their tokens; see histogram.py
     usage: Usage
     timeline: Timeline
     peak_running: int  # in any one replica
     peak_used_blocks: int
     step_logs: tuple[StepLog, ...]  # one for each replica, if asked for
+
+    def of_window(self) -> "Result":
+        """With only the window's requests. What is not by request remains the whole run's."""
+        columns: dict[str, Any] = {name: getattr(self, name)[self.window] for name in BY_REQUEST}
+        return replace(self, **columns, window=slice(None))
 
     @property
     def ttft_ms(self) -> NDArray[np.float64]:

@@ -27,6 +27,7 @@ __all__ = ["ROUTERS", "simulate", "warm_up"]
 Progress = Callable[[float], object]
 
 ROWS_BETWEEN_REPORTS = 10_000_000  # about a fifth of a second
+EVERY_REQUEST = slice(None)
 
 
 def simulate(
@@ -38,13 +39,16 @@ def simulate(
     router: str = "round_robin",
     log_steps: bool = False,
     progress: Progress | None = None,
+    window: slice = EVERY_REQUEST,
 ) -> Result:
     """Run every request to its end, or reject it as too long. `settings` decides the engine.
 
     `progress` is called a few times a second with the share of the output produced; an
     exception from it cancels the run. Threads can simulate at the same time.
+
+    `itl_counts` holds the gaps of the requests in `window`, for `Result.of_window`.
     """
-    run = Run(workload, settings, costs, replicas, router, log_steps)
+    run = Run(workload, settings, costs, replicas, router, log_steps, window)
     if isinstance(settings, SglangSettings):
         own = sglang_loop.new_schedulers(workload, settings, run.prefixes, run.num_engines)
         passes = sglang_loop.SglangLoop(run.cluster, own)
@@ -87,6 +91,7 @@ class Run:
         replicas: int,
         router: str,
         log_steps: bool,
+        window: slice = EVERY_REQUEST,
     ) -> None:
         if replicas < 1:
             raise ValueError(f"replicas must be at least 1, not {replicas}.")
@@ -99,7 +104,7 @@ class Run:
         accepted = np.flatnonzero(~self.rejected)
         self.order = accepted[np.argsort(workload.arrival_s[accepted], kind="stable")]
         self.num_engines = min(replicas, max(len(accepted), 1))  # no router would reach the rest
-        self.prefixes, self.ledger = Prefixes(workload), Ledger(workload)
+        self.prefixes, self.ledger = Prefixes(workload), Ledger(workload, window)
         self.timer = StepTimer(settings, costs)
         self.recorder = StepRecorder(log_steps, min(settings.max_num_seqs, len(workload)))
         self.occupancy = Occupancy(workload.arrival_s.min())
@@ -136,6 +141,7 @@ class Run:
             rejected=self.rejected,
             replica=ledger.replica,
             preemptions=ledger.preemptions,
+            window=slice(ledger.window_start, ledger.window_stop),
             itl_counts=ledger.gaps.counts,
             usage=self.timer.usage(),
             timeline=self.occupancy.timeline(),
