@@ -16,6 +16,7 @@ from simulation.core.costs import StepCosts
 from simulation.core.result import Result
 from simulation.core.workload import Workload
 from simulation.costing import Report
+from simulation.steady import Fleet, SteadyState
 
 CALIBRATION = Path(__file__).parent / "validation" / "data" / "bands.json"
 METRICS = ("ttft_ms", "tpot_ms")
@@ -34,6 +35,7 @@ class Uncertainty(NamedTuple):
     estimate_error: float
     sensitivity: float  # the relative change of the percentiles, per relative change of the costs
     measured: bool = True  # the result's source
+    draw_error: float = 0.0  # of a steady state: what another draw of the traffic could change
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Calibration:
 
     def band(self, metric: str, uncertainty: Uncertainty) -> float:
         floor = self.floor if uncertainty.measured else self.unmeasured_floor or self.floor
-        return round(math.hypot(floor[metric], self.spread(uncertainty)), 3)
+        return round(math.hypot(floor[metric], self.spread(uncertainty), uncertainty.draw_error), 3)
 
 
 @cache
@@ -61,9 +63,9 @@ def stored_calibration() -> Calibration:
     return Calibration(**json.loads(CALIBRATION.read_bytes()))
 
 
-def error_band(uncertainties: dict[str, Uncertainty]) -> dict[str, float]:
+def error_band(uncertainties: dict[str, Uncertainty]) -> dict[str, float] | None:
     """The relative error that four in five real percentiles should stay within."""
-    return {m: stored_calibration().band(m, each) for m, each in uncertainties.items()}
+    return {m: stored_calibration().band(m, each) for m, each in uncertainties.items()} or None
 
 
 def assess(
@@ -74,18 +76,52 @@ def assess(
     serve: Callable[[Workload, StepCosts], Result],
 ) -> dict[str, Uncertainty]:
     """`serve` simulates the deployment that gave `result`. It is run again with slower costs."""
-    host_share = diagnosis.time_shares(result, report.signatures)["host"]
-    factor = 1 + max(LEAST_SLOWDOWN, report.estimate_error)
+    factor = _slowdown(report)
     slower_costs, engines = _scaled(costs, factor), max(int(result.replica.max()) + 1, 1)
     for size in STRETCH_REQUESTS:
         requests, before = workload, result
         if len(workload) > 2 * size * engines:
             requests = _slowest_stretch(workload, result, size * engines)
             before = serve(requests, costs)
-        after = serve(requests, slower_costs)
-        found = {m: _elasticity(getattr(before, m), getattr(after, m), factor) for m in METRICS}
+        found = _sensitivities(before, serve(requests, slower_costs), factor)
         if requests is workload or max(found.values()) < NEAR_SATURATION:
             break
+    return _uncertainties(result, report, found)
+
+
+def assess_steady(
+    fleet: Fleet, state: SteadyState, report: Report
+) -> tuple[dict[str, Uncertainty], bool]:
+    """As `assess`, and whether the error leaves it open if the fleet keeps up."""
+    factor = _slowdown(report)
+    slower_costs = _scaled(fleet.costs, factor)
+    is_clear = state.last.is_stable or state.metrics["overloaded"]
+    for run in dict.fromkeys([state.shortest if is_clear else state.last, state.last]):
+        slower = fleet.again(run, slower_costs)
+        found = _sensitivities(run.window, slower.window, factor)
+        if max(found.values()) < NEAR_SATURATION:
+            break
+    uncertainties = _uncertainties(state.last.result, report, found)
+    # Capacity is in inverse proportion to the costs, as the time of a step is in proportion.
+    error = stored_calibration().band("tpot_ms", uncertainties["tpot_ms"]._replace(sensitivity=1))
+    return (
+        {m: each._replace(draw_error=state.draw_error[m]) for m, each in uncertainties.items()},
+        fleet.is_near_capacity(state, slower, error, factor),
+    )
+
+
+def _slowdown(report: Report) -> float:
+    return 1 + max(LEAST_SLOWDOWN, report.estimate_error)
+
+
+def _sensitivities(before: Result, after: Result, factor: float) -> dict[str, float]:
+    return {m: _elasticity(getattr(before, m), getattr(after, m), factor) for m in METRICS}
+
+
+def _uncertainties(
+    result: Result, report: Report, found: dict[str, float]
+) -> dict[str, Uncertainty]:
+    host_share = diagnosis.time_shares(result, report.signatures)["host"]
     errors = report.held_out_error, host_share, report.estimate_error
     # A sensitivity below 1 is chance: a few requests met other steps.
     measured = report.source == "measured"

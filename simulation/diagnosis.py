@@ -10,6 +10,7 @@ from simulation.core.result import Result
 from simulation.core.settings import SchedulerSettings, Settings
 from simulation.core.sglang.admission import MOST_EXPECTED
 from simulation.core.sglang.scheduler import FIRST_RATIO
+from simulation.core.workload import Workload
 
 PARTS = {
     "linear": "linear layers",
@@ -22,7 +23,12 @@ PARTS = {
 FEWEST_FOR_A_TREND = 30
 
 
-def is_overloaded(result: Result) -> bool:
+def falls_behind(workload: Workload, result: Result) -> bool:
+    """Whether these very requests overload it. A closed loop's queue cannot outgrow its clients."""
+    return not workload.concurrency and has_growing_queue(result)
+
+
+def has_growing_queue(result: Result) -> bool:
     """Whether the wait for a first token grows through the run, by 2% of the time or more.
 
     A burst also makes a queue, but one that shrinks again.
@@ -36,18 +42,6 @@ def is_overloaded(result: Result) -> bool:
     elapsed_s = np.median(result.arrival_s[thirds[2]]) - np.median(result.arrival_s[thirds[0]])
     grows = last > 1.25 * middle and last > 3 * first and last - first > 0.02 * elapsed_s
     return bool(elapsed_s > 0 and grows and last > 1)
-
-
-def is_still_filling(result: Result) -> bool:
-    """Whether the requests in flight were still rising when the last one arrived."""
-    served = ~result.rejected
-    arrivals, finishes = np.sort(result.arrival_s[served]), np.sort(result.finish_s[served])
-    if len(arrivals) < FEWEST_FOR_A_TREND:
-        return False
-    times = np.linspace(arrivals[0], arrivals[-1], 200)
-    in_flight = np.searchsorted(arrivals, times) - np.searchsorted(finishes, times)
-    *earlier, last = in_flight.reshape(4, -1).mean(axis=1)
-    return bool(last > 1.2 * max(earlier) + 20)
 
 
 def time_shares(result: Result, signatures: Iterable[Mapping[str, Any]]) -> dict[str, float]:
@@ -107,7 +101,10 @@ def bottleneck(
             f"the GPU: {shares[first]:.0%} of step time goes to {PARTS[first]}, "
             f"and {shares[second]:.0%} to {PARTS[second]}"
         )
-    overload = "Overloaded: requests arrive faster than they are served, and the queue grows. "
+    overload = (
+        "Overloaded: requests arrive faster than they are served, so the queue and TTFT grow "
+        "for as long as that goes on. "
+    )
     return f"{overload if metrics['overloaded'] else ''}Limited by {limit}."
 
 

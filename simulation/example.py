@@ -17,7 +17,7 @@ SPEC = {
     "configs": [
         {"model": MODEL, "gpu": GPU, "attention_backend": backend} for backend in ATTENTION_BACKENDS
     ],
-    "workload": {"synthetic": {"preset": "chat", "num_requests": 1000, "rate": 12}},
+    "workload": {"synthetic": {"preset": "chat", "rate": 12}},
     "slo": {"ttft_ms": {"p99": 500}, "tpot_ms": {"p99": 25}},
 }
 

@@ -104,8 +104,8 @@ class Simulation(Work):
     def compute(self, progress: Progress | None = None) -> dict[str, Any]:
         spec = SimulationSpec.model_validate(self.spec)
         ensure_traces([spec.config])
-        prediction = predict(spec.config, spec.workload.build(), progress=progress)
-        result = prediction.as_json()
+        prediction = predict(spec.config, spec.workload.demand(), progress=progress)
+        result = prediction.as_json() | prediction.verdicts(spec.slo)
         result["warnings"] += spec.workload.warnings()
         if measured := spec.workload.measured():
             result["measured"] = measured

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,66 +13,98 @@ from numpy.typing import NDArray
 from dooly_web.errors import BadInput
 from profiling.latency.errors import CannotAnswer, TraceNeeded
 from profiling.latency.tracing import ensure_trace, find_trace
-from simulation import bands, diagnosis
+from simulation import bands, diagnosis, steady
 from simulation.config import Config, EngineArgs
 from simulation.core.costs import StepCosts
 from simulation.core.metrics import summarize
-from simulation.core.result import Result
+from simulation.core.result import Result, Timeline
 from simulation.core.simulator import simulate
 from simulation.core.workload import Workload
 from simulation.costing import Report
 from simulation.deployment import Deployment, profiled_configuration, resolve
+from simulation.slo import Slo, judged
+from simulation.workloads.sustained import Sustained
 
 REQUEST_COLUMNS = ("ttft_ms", "tpot_ms", "e2e_ms")
-QUICK_EFFORT = 10_000_000
+QUICK_EFFORT = 20_000_000
 MOST_EFFORT = 20_000_000_000
 BAND_REPLICAS = 16
 HOST_BOUND = 0.25
 LEAST_USUAL_CHUNK = 2048
 
 Progress = Callable[[float], None]
+Demand = Workload | Sustained  # These very requests, or traffic that goes on.
 
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
     deployment: Deployment
-    result: Result
+    workload: Workload  # What was run: of a steady state, its warm-up and drain too.
+    run: Result  # Of that.
     report: Report
     metrics: dict[str, Any]
-    uncertainties: dict[str, bands.Uncertainty]
+    uncertainties: dict[str, bands.Uncertainty] = field(default_factory=dict)
+    state: steady.SteadyState | None = None  # If `metrics` are of one.
+    sustained: "Prediction | None" = None  # If they are not, and the traffic goes on.
+
+    @cached_property
+    def result(self) -> Result:
+        """The requests that `metrics` are of."""
+        return self.run.of_window()
+
+    @property
+    def simulated_replicas(self) -> int:
+        return self.state.fleet.simulated if self.state else self.deployment.config.replicas
+
+    @property
+    def timeline(self) -> Timeline:
+        """Of every replica, simulated or not."""
+        time_s, *sums = self.run.timeline
+        scale = self.deployment.config.replicas / self.simulated_replicas
+        return Timeline(time_s, *(scale * each for each in sums))
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        """`metrics`, and `steady_metrics` where the verdicts rest on others."""
+        others = {"steady_metrics": self.sustained.metrics} if self.sustained else {}
+        return {"metrics": self.metrics, **others}
+
+    def verdicts(self, slo: Slo) -> dict[str, Any]:
+        metrics = judged(self.figures)
+        return {"meets_slo": slo.is_met(metrics), "near_limit": slo.is_near_limit(metrics)}
 
     def as_json(self) -> dict[str, Any]:
-        deployment = self.deployment
-        shares = diagnosis.time_shares(self.result, self.report.signatures)
-        engine = deployment.config.engine_args.ENGINE
-        bottleneck = diagnosis.bottleneck(
-            self.result, deployment.settings, self.metrics, shares, engine
-        )
+        deployment, shares = self.deployment, self._time_shares
+        # A short run may end before it meets what holds the steady one back.
+        limited = self.sustained if self.sustained and self.metrics["overloaded"] else self
         return {
             "config": deployment.config.model_dump(mode="json"),
             "source": self.report.source,
             "host_cpu": deployment.costing.host_cpu,
-            "metrics": self.metrics,
+            **self.figures,
             "num_gpu_blocks": deployment.settings.num_gpu_blocks,
-            "bottleneck": bottleneck,
+            "bottleneck": limited._bottleneck(),
             "time_shares": shares,
             "launch_command": deployment.launch_command,
             "signatures": self.report.signatures,
             "warnings": [*deployment.warnings, *self._run_warnings(shares), *self.report.warnings],
         }
 
+    @cached_property
+    def _time_shares(self) -> dict[str, float]:
+        return diagnosis.time_shares(self.run, self.report.signatures)
+
+    def _bottleneck(self) -> str:
+        settings, engine = self.deployment.settings, self.deployment.config.engine_args.ENGINE
+        return diagnosis.bottleneck(self.result, settings, self.metrics, self._time_shares, engine)
+
     def _run_warnings(self, shares: dict[str, float]) -> Iterator[str]:
-        if rejected := self.metrics["rejected"]:
+        rejecting = self if self.metrics["rejected"] else self.sustained or self
+        if rejected := rejecting.metrics["rejected"]:
             yield (
-                f"{rejected:,} of {len(self.result.rejected):,} requests were rejected as too "
+                f"{rejected:,} of {len(rejecting.result.rejected):,} requests "
+                f"{'' if rejecting is self else 'of the steady state '}were rejected as too "
                 f"long ({self.deployment.length_limit}), and are left out of the latencies."
-            )
-        if self.metrics["overloaded"]:
-            yield "TTFT depends on the number of requests, because the run is overloaded."
-        elif diagnosis.is_still_filling(self.result):
-            yield (
-                "Requests in flight were still rising when the last one arrived, "
-                "so a longer run at this rate may be slower."
             )
         if shares["host"] > HOST_BOUND and not self.deployment.costing.has_own_host:
             command = self.deployment.costing.configuration.profile_command()
@@ -88,49 +121,127 @@ class Prediction:
 
 def predict(
     config: Config,
-    workload: Workload,
+    workload: Demand,
     *,
     progress: Progress | None = None,
     log_steps: bool = False,
 ) -> Prediction:
     """Raises CannotAnswer if the configuration would not start, or the database lacks its costs.
 
-    `progress` is called with the fraction done, and may raise to cancel.
+    `progress` is called with the fraction done, and may raise to cancel. `log_steps` applies to
+    given requests, and not to a steady state.
     """
     return predict_deployment(resolve(config), workload, progress=progress, log_steps=log_steps)
 
 
 def predict_deployment(
     deployment: Deployment,
-    workload: Workload,
+    workload: Demand,
     *,
     progress: Progress | None = None,
     log_steps: bool = False,
     with_band: bool = True,
+    is_enough: steady.IsEnough | None = None,
 ) -> Prediction:
-    """The error band doubles the work. Without it, `error_band` is empty."""
-    config = deployment.config
-    if effort(config, workload).sum() > MOST_EFFORT:
+    """The error band doubles the work. Without it, `error_band` is None.
+
+    `is_enough` may end the search for a steady state before its percentiles are stable.
+    """
+    if isinstance(workload, Workload):
+        prediction = _as_given(deployment, workload, progress, log_steps)
+    elif workload.requests is None:
+        prediction = _steady(deployment, workload, progress, is_enough)
+    else:
+        first, second = (progress and partial(_half, progress, half) for half in (0, 1))
+        given = _as_given(deployment, workload.requests, first, log_steps)
+        sustained = _steady(deployment, workload, second, is_enough)
+        verdict = {"overloaded": sustained.metrics["overloaded"]}
+        prediction = replace(given, metrics=given.metrics | verdict, sustained=sustained)
+    return add_band(prediction, progress and (lambda _: progress(1.0))) if with_band else prediction
+
+
+def _half(progress: Progress, half: int, fraction: float) -> None:
+    progress((half + fraction) / 2)
+
+
+def _as_given(
+    deployment: Deployment, workload: Workload, progress: Progress | None, log_steps: bool
+) -> Prediction:
+    _refuse_too_much(deployment.config, workload)
+    result, report = _serve(deployment, workload, log_steps=log_steps, progress=progress)
+    metrics = summarize(result) | {
+        "error_band": None,
+        "overloaded": diagnosis.falls_behind(workload, result),
+    }
+    return Prediction(deployment, workload, result, report, metrics)
+
+
+def _steady(
+    deployment: Deployment,
+    traffic: Sustained,
+    progress: Progress | None,
+    is_enough: steady.IsEnough | None,
+) -> Prediction:
+    _refuse_too_much(deployment.config, traffic)
+    state = fleet_of(deployment, traffic, progress and _open_ended(progress)).settle(is_enough)
+    run, metrics = state.last, state.metrics | {"error_band": None}
+    report = _report(deployment, run.result)
+    return Prediction(deployment, run.workload, run.result, report, metrics, state=state)
+
+
+def _open_ended(progress: Progress) -> Progress:
+    """For an unknown number of simulations: each takes a third of what is left."""
+    done = 0.0
+
+    def report(fraction: float) -> None:
+        nonlocal done
+        progress(reached := done + (1 - done) * fraction / 3)
+        done = reached if fraction == 1 else done
+
+    return report
+
+
+def _refuse_too_much(config: Config, demand: Demand) -> None:
+    if least_effort(config, demand) > MOST_EFFORT:
         raise BadInput(
             "The prompts are too many and too long for one simulation with steps of this size. "
             "Use fewer requests.",
             "workload",
         )
-    result, report = _serve(deployment, workload, log_steps=log_steps, progress=progress)
-    still_going = progress and (lambda _: progress(1.0))
-    uncertainties = _assess(deployment, workload, result, report, still_going) if with_band else {}
-    metrics = summarize(result) | {
-        "error_band": bands.error_band(uncertainties),
-        "overloaded": diagnosis.is_overloaded(result),
-    }
-    return Prediction(deployment, result, report, metrics, uncertainties)
+
+
+def fleet_of(deployment: Deployment, traffic: Sustained, progress: Progress | None) -> steady.Fleet:
+    config, costs = deployment.config, deployment.step_costs()
+    return steady.Fleet(
+        traffic, deployment.settings, costs, config.replicas, config.router, progress
+    )
+
+
+def add_band(prediction: Prediction, progress: Progress | None = None) -> Prediction:
+    """A run that served nothing has no figure to put a band on."""
+    if sustained := prediction.sustained:
+        prediction = replace(prediction, sustained=add_band(sustained, progress))
+    if not prediction.metrics["completed"]:
+        return prediction
+    deployment, report, metrics = prediction.deployment, prediction.report, {**prediction.metrics}
+    if state := prediction.state:
+        fleet = replace(state.fleet, progress=progress)
+        uncertainties, metrics["near_capacity"] = bands.assess_steady(fleet, state, report)
+    else:
+        uncertainties = _assess(deployment, prediction.workload, prediction.run, report, progress)
+    metrics["error_band"] = bands.error_band(uncertainties)
+    return replace(prediction, metrics=metrics, uncertainties=uncertainties)
 
 
 def _serve(deployment: Deployment, workload: Workload, **options: Any) -> tuple[Result, Report]:
     config, costs = deployment.config, deployment.step_costs()
     options |= {"replicas": config.replicas, "router": config.router}
     result = simulate(workload, deployment.settings, costs, **options)
-    return result, deployment.costing.report(result.usage, http=config.front_end == "http")
+    return result, _report(deployment, result)
+
+
+def _report(deployment: Deployment, result: Result) -> Report:
+    return deployment.costing.report(result.usage, http=deployment.config.front_end == "http")
 
 
 def _assess(
@@ -168,9 +279,18 @@ def effort(config: Config, workload: Workload) -> NDArray[np.int64]:
     return workload.output_tokens + workload.input_tokens // min(filter(None, chunks)) + 20
 
 
-def is_quick(configs: list[Config], workload: Workload) -> bool:
+def least_effort(config: Config, demand: Demand) -> int:
+    """Of a prediction. That of a steady state may be several times more, near saturation."""
+    if isinstance(demand, Workload):
+        return int(effort(config, demand).sum())
+    given = least_effort(config, demand.requests) if demand.requests else 0
+    size = steady.first_size(demand, config.replicas, config.router)
+    return given + round(size * effort(config, demand.sample).mean())
+
+
+def is_quick(configs: list[Config], workload: Demand) -> bool:
     """Whether these predictions should take no more than a few seconds."""
-    if sum(effort(config, workload).sum() for config in configs) > QUICK_EFFORT:
+    if sum(least_effort(config, workload) for config in configs) > QUICK_EFFORT:
         return False
     return not any(map(_needs_trace, configs))
 

@@ -17,6 +17,7 @@ GpuPrices = Annotated[dict[Line, Annotated[float, Field(ge=0, le=1e9)]], Field(m
 class SimulationSpec(Input):
     config: Config
     workload: WorkloadSpec
+    slo: Slo = Slo()
     include_requests: bool = False
 
 

@@ -27,7 +27,13 @@ from simulation.example import example
 from simulation.models import Comparison, Work
 from simulation.specs import MOST_CONFIGS
 from simulation.workloads.models import Upload
-from simulation.workloads.synthetic import DEFAULT_RATE, PARAMETERS, PRESETS, Synthetic
+from simulation.workloads.synthetic import (
+    DEFAULT_RATE,
+    DEFAULT_REQUESTS,
+    PARAMETERS,
+    PRESETS,
+    Synthetic,
+)
 
 MOST_REQUESTS_SHOWN = 20
 
@@ -77,6 +83,7 @@ def workload_form(workload: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
     """What the fields of a workload, an SLO and prices need: in `form`, and in `choices`."""
     form = {
         "syntheticDefaults": Synthetic(rate=DEFAULT_RATE).as_json(),
+        "batchRequests": DEFAULT_REQUESTS,
         "presets": PRESETS,
         "uploadIsDeleted": "id" in workload and not Upload.objects.filter(id=workload["id"]),
         "distributions": {name: needed + other for name, (needed, other) in PARAMETERS.items()},
@@ -137,6 +144,8 @@ def _results(request: HttpRequest, shown: Comparison) -> dict[str, Any]:
         "assumptions": table.assumptions(ran),
         "findings": list(table.findings(columns, spec.slo)),
         "near_limit": [column.index for column in ran if table.is_near_limit(column, spec.slo)],
+        "passing": [column.index for column in ran if spec.slo.is_met(column.judged.metrics)],
+        "steady_rows": table.steady_rows(columns, spec.slo),
         "latency_rows": table.latency_rows(columns, spec.slo, shown.result.get("measured")),
         "total_rows": table.total_rows(columns),
         "distributions": charts.distributions(columns, shown.plots),

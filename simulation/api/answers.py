@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from simulation.config import Config
 
 Source = Literal["measured", "imported", "estimated"]
+STEADY = "The figures that the verdicts rest on, where they are not `metrics`."
 
 
 class Cause(BaseModel):
@@ -41,8 +42,9 @@ class Latencies(BaseModel):
 
 
 class Metrics(Latencies):
-    error_band: dict[str, float] = Field(
-        description="The relative error that four in five real percentiles should stay within."
+    error_band: dict[str, float] | None = Field(
+        description="The relative error that four in five real percentiles should stay within. "
+        "Null if nothing was served, and in a large search for what has no bearing on the choice."
     )
     completed: int
     rejected: int
@@ -51,7 +53,10 @@ class Metrics(Latencies):
     output_tokens_per_s: float
     duration_s: float
     prefix_cache_hit_rate: float
-    overloaded: bool = Field(description="The queue grew throughout the run.")
+    overloaded: bool = Field(description="Requests arrive faster than they are served.")
+    near_capacity: bool | None = Field(
+        None, description="Of a steady state: the error leaves it open whether it is overloaded."
+    )
 
 
 class SignatureUse(BaseModel):
@@ -81,6 +86,9 @@ class Outcome(BaseModel):
     source: Source | None = None
     host_cpu: str | None = Field(None, description="The CPU whose host costs it assumes.")
     metrics: Metrics | None = None
+    steady_metrics: Metrics | None = Field(None, description=STEADY)
+    meets_slo: bool | None = Field(None, description="Null with no SLO. Never true if overloaded.")
+    near_limit: bool | None = Field(None, description="The error band leaves the verdict open.")
     num_gpu_blocks: int | None = None
     bottleneck: str | None = None
     time_shares: dict[str, float] | None = None
@@ -107,7 +115,6 @@ class Simulation(Outcome, WorkState):
 class ComparedOutcome(Outcome):
     cost_per_hour: float | None = None
     cost_per_million_tokens: float | None = Field(None, description="Output tokens, at this load.")
-    meets_slo: bool | None = None
 
 
 class Comparison(WorkState):
@@ -126,9 +133,10 @@ class LoadPoint(Latencies):
 
 
 class LoadCurve(BaseModel):
-    num_requests: int = Field(description="The sample that was run at each rate.")
+    num_requests: int = Field(description="The most that were measured at one rate.")
     capacity_per_s: float
     highest_rate_per_s: float | None = Field(description="That meets the SLO.")
+    factor: float | None = Field(None, description="That rate, divided by the workload's.")
     points: list[LoadPoint]
 
 

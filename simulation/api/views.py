@@ -102,7 +102,7 @@ class SimulationViewSet(WorkViewSet):
         spec = SimulationSpec.model_validate(request.data)
         with suppress(TraceNeeded):
             resolve(spec.config)  # So that long work, too, is refused at once.
-        quick = is_quick([spec.config], spec.workload.build())
+        quick = is_quick([spec.config], spec.workload.demand())
         return self.start(Simulation(spec=spec.as_json()), quick=quick)
 
 
@@ -121,7 +121,7 @@ class ComparisonViewSet(WorkViewSet):
     def create(self, request: Request) -> Response:
         """Predict up to eight configurations. One that cannot run has an `error` in its result."""
         spec = ComparisonSpec.model_validate(request.data)
-        quick = is_quick(spec.configs, spec.workload.build())
+        quick = is_quick(spec.configs, spec.workload.demand())
         body = spec.as_json()
         return self.start(Comparison(name=body.pop("name").strip(), spec=body), quick=quick)
 

@@ -1,11 +1,12 @@
 """One configuration of a finished comparison, as the page and the exports name it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from profiling.latency.engines import release
 from simulation.config import Config
 from simulation.models import Comparison
+from simulation.slo import judged
 
 LETTERS = "ABCDEFGH"
 
@@ -34,6 +35,17 @@ class Column:
     def metrics(self) -> dict[str, Any]:
         """Empty if the configuration was refused."""
         return self.result.get("metrics", {})
+
+    @property
+    def has_steady_metrics(self) -> bool:
+        return "steady_metrics" in self.result
+
+    @property
+    def judged(self) -> "Column":
+        """With the figures that its verdicts rest on as its `metrics`."""
+        if not self.metrics:
+            return self
+        return replace(self, result=self.result | {"metrics": judged(self.result)})
 
 
 def columns_of(comparison: Comparison) -> list[Column]:

@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from simulation.comparing.sampling import opening
 from simulation.core.costs import MODES
-from simulation.core.workload import Workload
-from simulation.predict import REQUEST_COLUMNS, Prediction, predict_deployment
+from simulation.predict import REQUEST_COLUMNS, Prediction, predict_deployment, with_fleet
 
 TRACE_EFFORT = 1_000_000
 TRACE_STEPS = 30_000
@@ -21,15 +20,16 @@ STEP_COUNTS = ("requests", "tokens", "waiting", "used_blocks")
 Table = dict[str, NDArray[Any]]
 
 
-def details_of(prediction: Prediction, workload: Workload) -> bytes:
+def details_of(prediction: Prediction) -> bytes:
     names = (*REQUEST_INPUTS, *REQUEST_COLUMNS)
     requests = {name: getattr(prediction.result, name) for name in names}
-    return _pack({"requests": requests, "steps": _first_steps(prediction, workload)})
+    return _pack({"requests": requests, "steps": _first_steps(prediction)})
 
 
-def _first_steps(prediction: Prediction, workload: Workload) -> Table:
+def _first_steps(prediction: Prediction) -> Table:
     """Of the first replica. A log of the whole run could outgrow the memory, so this runs again."""
-    deployment = prediction.deployment
+    workload = prediction.workload
+    deployment = with_fleet(prediction.deployment, replicas=prediction.simulated_replicas)
     start = opening(workload, deployment.config, TRACE_EFFORT)
     result = predict_deployment(deployment, start, log_steps=True, with_band=False).result
     if not result.step_logs:

@@ -24,6 +24,7 @@ NOT_KEPT = (
 )
 SETTINGS = ("model", "gpu", "attention_backend", "tensor_parallel_size", "replicas", "front_end")
 ENGINE = ("engine", "engine_version")
+RATES = ("requests_per_s", "output_tokens_per_s")
 TOTALS = (
     *("source", "completed", "rejected", "preemptions", "overloaded", "requests_per_s"),
     *("output_tokens_per_s", "cost_per_hour", "cost_per_million_tokens", "meets_slo"),
@@ -34,6 +35,7 @@ def summary_csv(comparison: Comparison) -> Iterator[str]:
     latencies = [(metric, statistic) for metric in METRICS for statistic in STATISTICS]
     rows: list[Sequence[Any]] = [
         ["config", "label", *SETTINGS, *TOTALS, *map("_".join, latencies), "error", *ENGINE]
+        + [f"steady_{name}" for name in (*RATES, *map("_".join, latencies))]
     ]
     for column in columns_of(comparison):
         figures = column.result | column.metrics
@@ -41,6 +43,9 @@ def summary_csv(comparison: Comparison) -> Iterator[str]:
         row += [figures.get(key) for key in TOTALS]
         row += [figures.get(metric, {}).get(statistic) for metric, statistic in latencies]
         row += [figures.get("error", {}).get("detail"), *map(column.result["config"].get, ENGINE)]
+        steady = column.result.get("steady_metrics", {})
+        row += [steady.get(key) for key in RATES]
+        row += [steady.get(metric, {}).get(statistic) for metric, statistic in latencies]
         rows.append([*map(_inert, row)])
     return _csv(rows)
 

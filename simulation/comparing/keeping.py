@@ -14,6 +14,7 @@ from simulation.config import Config
 from simulation.deployment import resolve
 from simulation.models import Comparison, Details, Work
 from simulation.predict import REQUEST_COLUMNS, predict_deployment
+from simulation.workloads.sustained import Sustained
 
 NEWER_CURVES = (
     "These curves are from today's latency data, which has changed since the comparison ran."
@@ -33,7 +34,9 @@ def _reproduced(comparison: Comparison, index: int) -> bytes | None:
     if "metrics" not in then:
         return None
     try:
-        workload = comparison.parsed_spec().workload.build()
+        workload = comparison.parsed_spec().workload.demand()
+        if isinstance(workload, Sustained):
+            workload = workload.requests or workload
         deployment = resolve(
             Config.model_validate(then["config"])
         )  # With the defaults that it had.
@@ -44,7 +47,7 @@ def _reproduced(comparison: Comparison, index: int) -> bytes | None:
         [metrics[name]["mean"] or 0 for name in REQUEST_COLUMNS]
         for metrics in (then["metrics"], now.metrics)
     )
-    return details_of(now, workload) if np.allclose(old, new, rtol=1e-9) else None
+    return details_of(now) if np.allclose(old, new, rtol=1e-9) else None
 
 
 def load_curves(comparison: Comparison) -> tuple[list[Any], list[str]]:

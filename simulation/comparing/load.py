@@ -1,32 +1,32 @@
-"""Latency against load: the same requests at other rates, and the highest that meets an SLO."""
+"""Latency against load: the same traffic at other rates, and the highest that meets an SLO."""
 
-from bisect import bisect_left
-from collections.abc import Sequence
-from functools import cache, lru_cache, partial
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.models import revision
-from simulation.comparing.sampling import opening
+from simulation.comparing.sampling import spread
 from simulation.config import Config
-from simulation.core.metrics import summarize
-from simulation.core.result import Result
-from simulation.core.simulator import simulate
 from simulation.core.workload import Workload
 from simulation.deployment import Deployment, resolve
-from simulation.diagnosis import is_overloaded
+from simulation.predict import Demand, Prediction, Progress, fleet_of, predict_deployment
 from simulation.slo import METRICS, Slo
 from simulation.specs import ComparisonSpec
-from simulation.workloads.limits import MAX_REQUESTS
+from simulation.steady import SteadyState
 from simulation.workloads.spec import WorkloadSpec, at_rate
+from simulation.workloads.sustained import Sustained
 
-SAMPLE_REQUESTS = 5000  # A thousand hold too few bursts, and flatter a p99.
 FEWEST_REQUESTS = 200
-SAMPLE_EFFORT = 4_000_000
-LOADS = (0.1, 0.25, 0.4, 0.55, 0.7, 0.8, 0.9, 1.0)  # Fractions of the capacity.
-BISECTIONS = 4
+# A page waits for its curves, so a trace longer than both of these is sampled.
+SAMPLE_EFFORT, SAMPLE_FOR_A_REPLICA = 30_000_000, 2000
+LOADS = (0.1, 0.25, 0.4, 0.55, 0.7, 0.8, 0.9, 0.97)  # Fractions of the capacity.
+TOLERANCE = 1.03
+LEAST_LOAD, MOST_LOAD = 1 / 256, 16  # Where the search for the highest rate gives up.
 
 
 def sweep_loads(spec: ComparisonSpec) -> list[dict[str, Any] | None]:
@@ -39,59 +39,117 @@ def sweep_loads(spec: ComparisonSpec) -> list[dict[str, Any] | None]:
 
 @lru_cache(maxsize=256)
 def _sweep(config: Config, workload: str, slo: str, _revision: str) -> dict[str, Any] | None:
-    sample = load_sample(config, WorkloadSpec.model_validate_json(workload))
+    demand = WorkloadSpec.model_validate_json(workload).demand()
+    if isinstance(demand, Workload):
+        demand = spread(demand, config, SAMPLE_EFFORT, SAMPLE_FOR_A_REPLICA * config.replicas)
     try:
-        return load_curve(resolve(config), sample, Slo.model_validate_json(slo)) if sample else None
+        sweep = Sweep(resolve(config), demand, Slo.model_validate_json(slo))
+        return sweep.curve() if sweep.capacity else None
     except CannotAnswer:
         return None
 
 
-def load_sample(config: Config, spec: WorkloadSpec) -> Workload | None:
-    """The first requests that one replica would get, dealt in turn."""
-    if spec.synthetic:
-        enough = {"num_requests": min(SAMPLE_REQUESTS * config.replicas, MAX_REQUESTS)}
-        spec = spec.model_copy(update={"synthetic": spec.synthetic.model_copy(update=enough)})
-    workload = spec.build()
-    stride = max(min(config.replicas, len(workload) // FEWEST_REQUESTS), 1)
-    sample = opening(workload, config, SAMPLE_EFFORT, most_requests=SAMPLE_REQUESTS, stride=stride)
-    return sample if len(sample) >= FEWEST_REQUESTS else None
+class Sweep:
+    """A whole deployment at any rate, judged as a simulation at that rate would judge it.
 
+    A trace keeps its rhythm and is sped up. Clients in a closed loop become a Poisson process.
+    """
 
-def load_curve(
-    deployment: Deployment, sample: Workload, slo: Slo, drawn: Sequence[float] = LOADS
-) -> dict[str, Any] | None:
-    """With no `drawn` loads, it runs only those that lead to the highest rate."""
-    replicas = deployment.config.replicas
-    serve = partial(simulate, settings=deployment.settings, costs=deployment.step_costs())
-    capacity = _capacity(serve(at_rate(sample, 1e6)))
-    if not capacity:
-        return None
+    def __init__(
+        self, deployment: Deployment, demand: Demand, slo: Slo, progress: Progress | None = None
+    ) -> None:
+        self._deployment, self._demand, self._slo = deployment, demand, slo
+        self._progress = progress and (lambda _: progress(0.0))
+        self._metrics: dict[float, dict[str, Any]] = {}
 
-    @cache
-    def point(load: float) -> dict[str, Any]:
-        result = serve(at_rate(sample, load * capacity))
-        metrics = summarize(result)
+    @cached_property
+    def own_rate(self) -> float | None:
+        """None for a closed loop or a single burst."""
+        if self._demand.concurrency:
+            return None
+        if isinstance(self._demand, Sustained):
+            return self._demand.rate
+        span_s = float(np.ptp(self._demand.arrival_s))
+        return (len(self._demand) - 1) / span_s if span_s else None
+
+    @cached_property
+    def capacity(self) -> float | None:
+        """Requests a second with a full queue. None if they are too few, or all too long."""
+        if isinstance(self._demand, Sustained):
+            found = fleet_of(self._deployment, self._demand, self._progress).capacity()
+            return found if found < math.inf else None
+        if len(self._demand) < FEWEST_REQUESTS:
+            return None
+        burst = self._predict(at_rate(self._demand, 1e6)).result
+        finishes = burst.finish_s[~burst.rejected]
+        # The slowest twentieth runs in an emptying engine.
+        return (
+            0.95 * len(burst.rejected) / np.percentile(finishes, 95).item()
+            if finishes.size
+            else None
+        )
+
+    @cached_property
+    def highest_rate(self) -> float | None:
+        """At which it keeps up and meets the SLO: no less than its own, if it does there."""
+        assert self.capacity
+        if isinstance(self._demand, Sustained) and not str(self._slo):
+            return self.capacity
+        return _highest(self._passes, self.own_rate or self.capacity / 2, self.capacity)
+
+    def curve(self) -> dict[str, Any]:
+        assert self.capacity
+        highest = self.highest_rate if str(self._slo) else None
+        rates = {load * self.capacity for load in LOADS} | ({highest} if highest else set())
+        points = {rate: self._at(rate) for rate in sorted(rates)}
         return {
-            "requests_per_s": load * capacity * replicas,
-            "meets_slo": slo.is_met(metrics) and not is_overloaded(result),
-            **{metric: metrics[metric] for metric in METRICS},
+            "num_requests": max(each["completed"] + each["rejected"] for each in points.values()),
+            "capacity_per_s": self.capacity,
+            "highest_rate_per_s": highest,
+            "factor": highest and self.own_rate and highest / self.own_rate,
+            "points": [
+                {"requests_per_s": rate, "meets_slo": self._slo.is_met(metrics)}
+                | {metric: metrics[metric] for metric in METRICS}
+                for rate, metrics in points.items()
+            ],
         }
 
-    met = bisect_left(LOADS, True, key=lambda load: point(load)["meets_slo"] is False)
-    passing, failing = (0, *LOADS, 0)[met : met + 2]
-    for _ in range(BISECTIONS if failing else 0):
-        middle = (passing + failing) / 2
-        passing, failing = (middle, failing) if point(middle)["meets_slo"] else (passing, middle)
-    best = point(passing) if passing else None
-    return {
-        "num_requests": len(sample),
-        "capacity_per_s": capacity * replicas,
-        "highest_rate_per_s": best["requests_per_s"] if best and best["meets_slo"] else None,
-        "points": [point(load) for load in sorted({*drawn, passing} - {0})],
-    }
+    def _passes(self, rate: float) -> bool:
+        assert self.capacity
+        if isinstance(self._demand, Sustained) and rate >= self.capacity and rate != self.own_rate:
+            return False
+        metrics = self._at(rate)
+        return not metrics["overloaded"] and self._slo.is_met(metrics) is not False
+
+    def _at(self, rate: float) -> dict[str, Any]:
+        if rate not in self._metrics:
+            demand = self._demand
+            if isinstance(demand, Sustained):
+                demand = replace(demand, rate=rate, concurrency=None, requests=None)
+            elif rate != self.own_rate:
+                demand = at_rate(demand, rate)
+            self._metrics[rate] = self._predict(demand).metrics
+        return self._metrics[rate]
+
+    def _predict(self, demand: Demand) -> Prediction:
+        options: dict[str, Any] = {"progress": self._progress, "is_enough": self._is_certain}
+        return predict_deployment(self._deployment, demand, with_band=False, **options)
+
+    def _is_certain(self, state: SteadyState, is_calm: bool) -> bool:
+        surely_meets = self._slo.ratio(state.metrics, state.wide_error, 1) <= 1
+        return (is_calm and surely_meets) or state.surely_misses(self._slo)
 
 
-def _capacity(burst: Result) -> float:
-    """Requests a second with a full queue. The slowest twentieth runs in an emptying engine."""
-    finishes = burst.finish_s[~burst.rejected]
-    return 0.95 * len(burst.rejected) / float(np.percentile(finishes, 95)) if len(finishes) else 0
+def _highest(passes: Callable[[float], bool], rate: float, capacity: float) -> float | None:
+    """Bisects, from `rate`. A short trace can pass above the capacity, by letting a queue form."""
+    least, most = LEAST_LOAD * min(rate, capacity), MOST_LOAD * capacity
+    passing, failing = 0.0, math.inf
+    while failing > max(TOLERANCE * passing, least) and passing < most:
+        passing, failing = (rate, failing) if passes(rate) else (passing, rate)
+        if failing == math.inf:
+            rate = capacity if TOLERANCE * passing < capacity else 2 * passing
+        elif passing:
+            rate = (passing + failing) / 2
+        else:
+            rate = min(failing / 2, capacity)
+    return passing or None

@@ -8,6 +8,7 @@ from dooly_web.errors import describe
 from profiling.latency.errors import CannotAnswer
 from simulation.comparing.details import details_of
 from simulation.predict import REQUEST_COLUMNS, Prediction, Progress, ensure_traces, predict
+from simulation.slo import judged
 from simulation.specs import ComparisonSpec
 
 # The points of a distribution's curve: every percent, and finer in the tail.
@@ -22,7 +23,7 @@ def compare(
 
     Each config's requests and steps are appended to `details`.
     """
-    workload = spec.workload.build()
+    workload = spec.workload.demand()
     ensure_traces(spec.configs)
     results: list[dict[str, Any]] = []
     plots: list[dict[str, Any] | None] = []
@@ -39,11 +40,11 @@ def compare(
             results.append({"config": config.model_dump(mode="json"), "error": describe(error)})
             plots.append(None)
         else:
-            verdict = {"meets_slo": spec.slo.is_met(prediction.metrics)}
-            results.append(prediction.as_json() | _costs(spec, prediction) | verdict)
+            verdicts = prediction.verdicts(spec.slo)
+            results.append(prediction.as_json() | _costs(spec, prediction) | verdicts)
             plots.append(_plot(prediction))
         if details is not None:
-            details.append(details_of(prediction, workload) if plots[-1] else None)
+            details.append(details_of(prediction) if plots[-1] else None)
     answer: dict[str, Any] = {
         "workload": spec.workload.describe(),
         "results": results,
@@ -58,7 +59,7 @@ def _costs(spec: ComparisonSpec, prediction: Prediction) -> dict[str, float | No
     config, gpu = prediction.deployment.config, prediction.deployment.costing.gpu
     price = spec.gpu_prices.get(gpu.name, gpu.price_per_hour)
     per_hour = None if price is None else float(price) * config.num_gpus
-    millions_per_hour = (prediction.metrics["output_tokens_per_s"] or 0) * 3600 / 1e6
+    millions_per_hour = judged(prediction.figures)["output_tokens_per_s"] * 3600 / 1e6
     per_million = per_hour / millions_per_hour if per_hour and millions_per_hour else None
     return {"cost_per_hour": per_hour, "cost_per_million_tokens": per_million}
 
@@ -74,7 +75,7 @@ def _plot(prediction: Prediction) -> dict[str, Any]:
 
 
 def _timeline(prediction: Prediction) -> dict[str, list[float]]:
-    timeline, deployment = prediction.result.timeline, prediction.deployment
+    timeline, deployment = prediction.timeline, prediction.deployment
     blocks = deployment.settings.num_gpu_blocks * deployment.config.replicas
     series = {
         "time_s": timeline.time_s,

@@ -1,15 +1,15 @@
 """The comparison's table, and what it adds up to in words."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
 from profiling.latency.engines import release
 from simulation.comparing.columns import Column
 from simulation.core.metrics import STATISTICS
-from simulation.slo import METRICS, Slo
+from simulation.slo import METRICS, Slo, band
 
 SHOWN_AT_FIRST = {
     "ttft_ms": ("p50", "p90", "p99"),
@@ -51,7 +51,20 @@ def figure(value: float | None) -> str:
 
 
 def latency_rows(columns: Sequence[Column], slo: Slo, measured: Any) -> list[list[Row]]:
-    """A group of rows for each metric."""
+    """A group of rows for each metric. They are held to the SLO unless `steady_rows` are."""
+    is_judged = not any(column.has_steady_metrics for column in columns)
+    return _latency_rows(columns, slo if is_judged else Slo(), measured)
+
+
+def steady_rows(columns: Sequence[Column], slo: Slo) -> list[list[Row]]:
+    """The latencies that the verdicts rest on, if those are not `latency_rows`."""
+    if not any(column.has_steady_metrics for column in columns):
+        return []
+    groups = _latency_rows([column.judged for column in columns], slo, None)
+    return [[replace(row, title=f"{row.title}, steady") for row in rows] for rows in groups]
+
+
+def _latency_rows(columns: Sequence[Column], slo: Slo, measured: Any) -> list[list[Row]]:
     limits = {(metric, statistic): limit for metric, statistic, limit in slo.bounds()}
     groups = []
     for metric, title in METRICS.items():
@@ -70,7 +83,7 @@ def latency_rows(columns: Sequence[Column], slo: Slo, measured: Any) -> list[lis
 
 
 def total_rows(columns: Sequence[Column]) -> list[Row]:
-    rows = []
+    rows, columns = [], [column.judged for column in columns]
     for title, key, prefix, more_is_better in TOTALS:
         values = [(column.result | column.metrics).get(key) for column in columns]
         predicted = None if key == "cost_per_hour" else key
@@ -90,7 +103,9 @@ def _cells(
     for cell, column, value in zip(cells, columns, values, strict=True):
         if column is baseline or not value or not reference:
             continue
-        if metric in METRICS and column.metrics["rejected"] != baseline.metrics["rejected"]:
+        if metric in METRICS and (
+            _rejects_more(column, baseline) or _rejects_more(baseline, column)
+        ):
             continue  # They timed different requests.
         ratio = value / reference
         if metric and _within_error(column, baseline, metric, ratio):
@@ -108,43 +123,43 @@ def _change(ratio: float) -> str:
     return f"{percent:+}%".replace("-", "−") if percent else "0%"
 
 
-def _band(metrics: Mapping[str, Any], metric: str) -> float:
-    """The other figures depend mostly on decoding, so they take the band of TPOT."""
-    return metrics["error_band"].get(metric, metrics["error_band"]["tpot_ms"])
+def _rejects_more(one: Column, other: Column) -> bool:
+    """Steady states of different lengths hold different requests, so there is some slack."""
+    (own, own_total), (others, total) = (
+        (each.metrics["rejected"], each.metrics["rejected"] + each.metrics["completed"])
+        for each in (one, other)
+    )
+    slack = 0 if own_total == total else 3 * math.sqrt(others)
+    return own / own_total > (others + slack) / total
 
 
 def _within_error(one: Column, other: Column, metric: str, ratio: float) -> bool:
-    error = math.hypot(_band(one.metrics, metric), _band(other.metrics, metric))
+    error = math.hypot(*(band(each.metrics["error_band"], metric) for each in (one, other)))
     return abs(math.log(ratio)) < math.log1p(error)
 
 
 def is_near_limit(column: Column, slo: Slo) -> bool:
-    """Whether the error band leaves it open if the SLO is met."""
-    margins = [
-        (limit / value - 1) / _band(column.metrics, metric)
-        for metric, statistic, limit in slo.bounds()
-        if (value := column.metrics.get(metric, {}).get(statistic))
-    ]
-    return bool(margins) and abs(min(margins)) < 1 and not column.metrics["rejected"]
+    return bool(column.metrics and slo.is_near_limit(column.judged.metrics))
 
 
 def findings(columns: Sequence[Column], slo: Slo) -> Iterator[str]:
     """What a reader should take from the table."""
-    ran = [column for column in columns if column.metrics.get("completed")]
+    columns = [column.judged for column in columns if column.metrics]
+    ran = [column for column in columns if column.metrics["completed"]]
     if ran and str(slo):
         yield _slo_finding(ran, slo)
-        if near := [column for column in ran if is_near_limit(column, slo)]:
-            yield f"For {_letters(near)} the limit lies within the error, so a real run may differ."
+    if near := [column for column in ran if is_near_limit(column, slo)]:
+        limit = "the limit" if str(slo) else "the most that can be served"
+        yield f"For {_letters(near)} {limit} lies within the error, so a real run may differ."
     if overloaded := [column for column in ran if column.metrics["overloaded"]]:
         verb = "is" if len(overloaded) == 1 else "are"
-        yield f"{_letters(overloaded)} {verb} overloaded, so a longer run would be slower."
-    most = max((column.metrics["completed"] for column in ran), default=0)
-    if partial := [c for c in columns if c.metrics and c.metrics["completed"] < most]:
+        yield f"{_letters(overloaded)} {verb} overloaded, so the queue keeps growing."
+    if partial := [c for c in columns if any(_rejects_more(c, other) for other in ran)]:
         yield (
             f"{_letters(partial)} rejected more of the requests as too long, "
             "so the latencies do not compare with the others'."
         )
-    yield from _ranking([column for column in ran if column not in partial])
+    yield from _ranking([column for column in ran if column not in partial + overloaded])
     if len({each.result["config"]["engine"] for each in ran}) > 1:
         cpus = {each.result["host_cpu"] for each in ran}
         yield (
@@ -164,7 +179,8 @@ def _ranking(ran: Sequence[Column]) -> Iterator[str]:
         best, *others = sorted(ran, key=lambda column: medians[column.index])
         tied = [other for other in others if _medians_tie(best, other, metric)]
         lowest = figure(medians[best.index])
-        text = f"{best.letter} has the lowest median {METRICS[metric]}, {lowest} ms."
+        median = "steady median" if best.has_steady_metrics else "median"
+        text = f"{best.letter} has the lowest {median} {METRICS[metric]}, {lowest} ms."
         if tied:
             verb = "differs" if len(tied) == 1 else "differ"
             text += f" {_letters(tied)} {verb} from it by less than the error."
@@ -184,16 +200,14 @@ def _medians_tie(one: Column, other: Column, metric: str) -> bool:
 
 
 def _slo_finding(ran: Sequence[Column], slo: Slo) -> str:
-    passing = [column for column in ran if column.result["meets_slo"]]
+    passing = [column for column in ran if slo.is_met(column.metrics)]
     if not passing:
         return f"No configuration meets {slo}."
     text = f"{_letters(passing)} {'meets' if len(passing) == 1 else 'meet'} {slo}."
-    steady = [column for column in passing if not column.metrics["overloaded"]]
-    prices = [column.result["cost_per_hour"] for column in steady]
+    prices = [column.result["cost_per_hour"] for column in passing]
     if None not in prices and len(set(prices)) > 1:
-        cheapest = [column for column in steady if column.result["cost_per_hour"] == min(prices)]
-        among = "of these" if steady == passing else "that keeps up"
-        text += f" Cheapest {among}: {_letters(cheapest)}, at ${min(prices):,.2f} an hour."
+        cheapest = [column for column in passing if column.result["cost_per_hour"] == min(prices)]
+        text += f" Cheapest of these: {_letters(cheapest)}, at ${min(prices):,.2f} an hour."
     return text
 
 

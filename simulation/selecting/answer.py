@@ -21,9 +21,9 @@ def answer(search: Search, ranking: Ranking) -> dict[str, Any]:
     rows = {
         candidate: {
             "rank": rank,
-            **{key: candidate.trial[key] for key in SHOWN},
+            **{key: candidate.trial[key] for key in SHOWN if key in candidate.trial},
             "meets_slo": candidate.passes,
-            "near_limit": verdict.near_limit(candidate.metrics, spec.slo),
+            "near_limit": spec.slo.is_near_limit(candidate.metrics),
             **_costs(candidate),
             "pareto": candidate in front,
             "headroom": candidate.headroom,
@@ -54,10 +54,16 @@ def _costs(candidate: Candidate) -> dict[str, float | None]:
 
 
 def _why_it_fails(candidate: Candidate, ranking: Ranking) -> str:
-    if rejected := candidate.shortfall.rejected:
-        return verdict.too_long(rejected, longest_request(candidate.deployment.settings))
-    overload = "It is overloaded. " if candidate.metrics["overloaded"] else ""
-    return overload + verdict.misses(candidate.metrics, ranking.spec.slo)
+    metrics = candidate.metrics
+    if metrics["rejected"]:
+        run = own if (own := candidate.trial["metrics"])["rejected"] else metrics
+        longest = longest_request(candidate.deployment.settings)
+        return verdict.too_long(run["rejected"], run["rejected"] + run["completed"], longest)
+    misses = verdict.misses(metrics, ranking.spec.slo)
+    if not metrics["overloaded"]:
+        return misses
+    served = figure(metrics["requests_per_s"])
+    return f"It is overloaded, and serves {served} requests a second. {misses}".strip()
 
 
 def _why_it_lost(candidate: Candidate, ranking: Ranking) -> str | None:
@@ -90,7 +96,8 @@ def _slower(candidate: Candidate, best: Candidate, name: str) -> str:
 
 def _why_none_won(search: Search, ranking: Ranking) -> str:
     if miss := ranking.nearest_miss:
-        return f"No candidate meets the SLO. The nearest misses it. {_why_it_fails(miss, ranking)}"
+        goal = "meets the SLO" if str(ranking.spec.slo) else "serves this traffic"
+        return f"No candidate {goal}. The nearest misses it. {_why_it_fails(miss, ranking)}"
     (reason, _), *_ = Counter(each.reason for each in search.excluded).most_common(1)
     return f"Every candidate is excluded. The commonest cause: {reason}"
 
@@ -103,17 +110,12 @@ def _doubts(ranking: Ranking) -> Iterator[str]:
         choice = (
             f"The cheapest safe choice is number {rank}, at ${safe.cost_per_hour:,.2f} an hour."
         )
-    if best and best.metrics["overloaded"]:
-        yield f"The best is overloaded, so a longer run at this rate would be slower. {choice}"
-    elif best and verdict.near_limit(best.metrics, slo):
+    if best and best.metrics.get("near_capacity"):
+        yield f"The best is within its error of being overloaded, so a real run may be. {choice}"
+    elif best and slo.is_near_limit(best.metrics):
         yield (
             f"The best meets the SLO by {1 - best.shortfall.ratio:.0%}, and its margin is inside "
             f"its error band, so a real run may miss. {choice}"
-        )
-    if best and best.headroom and best.headroom["factor"] < 0.95:
-        yield (
-            "In the steady run that measures headroom, the best carries "
-            f"{best.headroom['factor']:.0%} of this load. Check it with a longer workload."
         )
     if best and best.trial["source"] != "measured":
         yield f"The best result is {best.trial['source']}, not measured."
@@ -129,7 +131,7 @@ def _contenders(ranking: Ranking) -> list[Candidate]:
     def may_win(each: Candidate) -> bool:
         if not each.passes:
             is_better = not best or ranking.score(each) < ranking.score(best)
-            return is_better and bool(verdict.near_limit(each.metrics, spec.slo))
+            return is_better and bool(spec.slo.is_near_limit(each.metrics))
         assert best
         band = verdict.band(each.metrics["error_band"], spec.objective)
         slack = 0 if spec.objective == "cost" else band * abs(ranking.score(each))

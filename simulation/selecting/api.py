@@ -14,24 +14,19 @@ from simulation.selecting.search import Search
 from simulation.selecting.spec import SelectionSpec
 
 
-class CandidateMetrics(answers.Metrics):
-    error_band: dict[str, float] | None = Field(  # type: ignore[assignment]
-        description="In a large search, null for a candidate that has no bearing on the choice."
-    )
-
-
 class Headroom(BaseModel):
-    requests_per_s: float = Field(description="The highest steady rate that meets the SLO.")
+    requests_per_s: float = Field(description="The highest rate that meets the SLO.")
     factor: float = Field(description="That rate, divided by the workload's.")
 
 
 class Candidate(BaseModel):
     rank: int
     config: Config
-    metrics: CandidateMetrics
+    metrics: answers.Metrics
+    steady_metrics: answers.Metrics | None = Field(None, description=answers.STEADY)
     source: answers.Source
     meets_slo: bool
-    near_limit: bool | None = Field(description="A bound of the SLO lies inside the error band.")
+    near_limit: bool | None = Field(description="The error band leaves the verdict open.")
     cost_per_hour: float
     cost_per_million_tokens: float | None = Field(description="Output tokens, at this load.")
     pareto: bool

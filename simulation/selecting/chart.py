@@ -6,6 +6,7 @@ from typing import Any
 
 from simulation.selecting import verdict
 from simulation.selecting.labels import Labels
+from simulation.slo import judged
 
 Json = dict[str, Any]
 
@@ -16,12 +17,12 @@ MOST_OVER_LIMIT = 5  # Misses by more than this factor would flatten the front.
 def pareto_chart(answer: Json, labels: Labels, limit: float | None) -> tuple[Json | None, int]:
     """The figure, and how many candidates are too slow to be drawn."""
     name = answer["pareto_metric"]
-    served = [each for each in answer["candidates"] if each["metrics"]["completed"]]
+    served = [each for each in answer["candidates"] if judged(each)["completed"]]
     if not served:
         return None, 0
 
     def latency(candidate: Json) -> float:
-        return verdict.latency(candidate["metrics"], name)
+        return verdict.latency(judged(candidate), name)
 
     def points(title: str, candidates: Sequence[Json], **marker: Any) -> Json:
         return {

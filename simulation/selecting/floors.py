@@ -14,23 +14,28 @@ from simulation.comparing.table import figure
 from simulation.core.capacity import longest_request
 from simulation.core.workload import Workload
 from simulation.deployment import Deployment
+from simulation.predict import Demand
 from simulation.selecting.verdict import Shortfall, limits, title, too_long
 from simulation.slo import Slo
+from simulation.workloads.sustained import Sustained
 
 ROUNDING = 1 - 1e-6
 
 
 class Floors:
-    def __init__(self, workload: Workload) -> None:
-        self._workload = workload
-        self._lengths = np.sort(workload.input_tokens + workload.output_tokens)
+    def __init__(self, demand: Demand) -> None:
+        """A sample stands for sustained traffic. A queue that it builds would go on growing."""
+        self._workload = given = demand if isinstance(demand, Workload) else demand.sample
+        if isinstance(demand, Sustained):
+            given = demand.requests or given
+        self._lengths = np.sort(given.input_tokens + given.output_tokens)
         self._demand = cache(self._find_demand)
 
     def shortfall(self, deployment: Deployment, slo: Slo) -> tuple[Shortfall, str]:
         """A simulation's shortfall is no less. The words say why, if this one already fails."""
-        longest = longest_request(deployment.settings)
-        if rejected := len(self._lengths) - int(np.searchsorted(self._lengths, longest, "right")):
-            return Shortfall(rejected, 0.0), too_long(rejected, longest)
+        longest, total = longest_request(deployment.settings), len(self._lengths)
+        if rejected := total - int(np.searchsorted(self._lengths, longest, "right")):
+            return Shortfall(rejected / total, 0.0, 0.0), too_long(rejected, total, longest)
         ratio, reason = 0.0, ""
         for name, limit in limits(slo).items():
             if (floor := self.floor_ms(deployment, name)) / limit > ratio:
@@ -39,7 +44,7 @@ class Floors:
                     f"Its {title(name)} can be no less than "
                     f"{figure(floor)} ms, over the limit of {limit:,g}."
                 )
-        return Shortfall(0, ratio), reason if ratio > 1 else ""
+        return Shortfall(0.0, 0.0, ratio), reason if ratio > 1 else ""
 
     def floor_ms(self, deployment: Deployment, name: str) -> float:
         """For a deployment that rejects no request."""

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from simulation.bands import stored_calibration
 from simulation.deployment import Deployment
@@ -10,6 +9,7 @@ from simulation.selecting import verdict
 from simulation.selecting.spec import SelectionSpec
 from simulation.selecting.trials import Trial
 from simulation.selecting.verdict import Shortfall
+from simulation.slo import Metrics, judged
 
 MOST_RIVALS = 5
 
@@ -23,8 +23,13 @@ class Candidate:
     headroom: dict[str, float] | None = None
 
     @property
-    def metrics(self) -> dict[str, Any]:
-        return self.trial["metrics"]
+    def metrics(self) -> Metrics:
+        """Those that it is judged on."""
+        return judged(self.trial)
+
+    @property
+    def lacks_band(self) -> bool:
+        return bool(self.metrics["completed"]) and not self.metrics["error_band"]
 
     @property
     def passes(self) -> bool:
@@ -63,7 +68,7 @@ class Ranking:
         return self.score(candidate), candidate.cost_per_hour, self.latency(candidate)
 
     def may_be_safe(self) -> list[Candidate]:
-        """Cheapest first: those that keep up, and pass at the top of their error band.
+        """Cheapest first: those that pass at the top of their error band.
 
         One whose band is not yet known is given the narrowest there is.
         """
@@ -72,9 +77,8 @@ class Ranking:
         return [
             each
             for each in self.by_cost
-            if not each.metrics["overloaded"]
-            and verdict.ratio_at_edge(each.metrics, slo, each.metrics["error_band"] or narrowest, 1)
-            <= 1
+            for bands in [each.metrics["error_band"] or narrowest]
+            if verdict.is_safe({**each.metrics, "error_band": bands}, slo)
         ]
 
     @property

@@ -8,10 +8,11 @@ from typing import Any, Protocol, TypeVar
 from dooly_web.errors import BadInput
 from profiling.latency.errors import CannotAnswer, TraceNeeded
 from profiling.latency.tracing import ensure_trace
-from simulation.comparing.load import load_curve, load_sample
+from simulation.comparing.load import Sweep
 from simulation.config import Config
+from simulation.core.workload import Workload
 from simulation.deployment import Deployment, profiled_configuration, resolve
-from simulation.predict import Progress, effort, is_quick, with_fleet
+from simulation.predict import Progress, is_quick, least_effort, with_fleet
 from simulation.selecting.floors import Floors
 from simulation.selecting.ranking import Candidate, Ranking
 from simulation.selecting.space import Grid, measured_gpus
@@ -19,6 +20,7 @@ from simulation.selecting.spec import SelectionSpec
 from simulation.selecting.threads import run_all, thread_count
 from simulation.selecting.trials import MOST_REPLICAS, Bench, Entry, Trial
 from simulation.selecting.verdict import Shortfall, shortfall
+from simulation.slo import judged
 
 T = TypeVar("T")
 Task = Callable[[Progress], T]
@@ -50,18 +52,28 @@ class Search:
 
     def __init__(self, spec: SelectionSpec) -> None:
         self.spec, self.grid = spec, Grid(spec)
-        self.workload = spec.workload.build()
-        self.effort = self.grid.size * int(effort(next(self.grid.families()), self.workload).sum())
+        self.workload = spec.workload.demand()
+        given = self.workload
+        self.num_requests = len(
+            given if isinstance(given, Workload) else given.requests or given.sample
+        )
+        member = next(self.grid.families()).model_copy(update=self.grid.fleets()[-1])
+        self.effort = self.grid.size * least_effort(member, given)
         if self.effort > MOST_EFFORT:
             raise BadInput(
-                f"{self.grid.size:,} candidates against {len(self.workload):,} requests are too "
+                f"{self.grid.size:,} candidates against {self.num_requests:,} requests are too "
                 f"much work. With this workload the limit is "
                 f"{MOST_EFFORT * self.grid.size // self.effort:,} candidates.",
                 "space",
             )
         self.is_few = self.grid.size <= FEW_CANDIDATES
         self.is_small = self.is_few and self.effort <= LITTLE_EFFORT
-        self.bench = Bench(self.workload, spec.slo, not self.grid.replicas, self.is_few)
+        self.bench = Bench(
+            self.workload,
+            spec.slo,
+            not self.grid.replicas,
+            self.is_few,
+        )
         self.candidates: list[Candidate] = []
         self.excluded: list[Exclusion] = []
         self._progress: Progress = lambda _: None
@@ -76,9 +88,12 @@ class Search:
         hopeful, pruned = self._screen()
         self._simulate(hopeful, (0.05, 0.85), sharing)
         self._seek_nearest_miss(pruned)
-        ranking = Ranking(self.candidates, self.spec)
-        self._add_bands([*ranking.front, *ranking.leaders()], (0.85, 0.9))
-        while (next_up := ranking.may_be_safe()) and not next_up[0].metrics["error_band"]:
+        ranking, span = Ranking(self.candidates, self.spec), (0.85, 0.9)
+        # A miss that was cut short is run to its end for its band, which may change its rank.
+        while any(each.lacks_band for each in [*ranking.front, *ranking.leaders()]):
+            self._add_bands([*ranking.front, *ranking.leaders()], span)
+            ranking, span = Ranking(self.candidates, self.spec), (0.9, 0.9)
+        while (next_up := ranking.may_be_safe()) and next_up[0].lacks_band:
             self._add_bands(next_up[:SAFE_AT_ONCE], (0.9, 0.9))
         chosen = [*ranking.front, ranking.best, ranking.cheapest_safe]
         self._add_headroom([*dict.fromkeys(filter(None, chosen))], (0.9, 1))
@@ -131,13 +146,13 @@ class Search:
                     self._exclude([config], "not_measured", f"Its result is {trial['source']}.")
                     continue
                 cost = round(self.grid.prices[config.gpu] * config.num_gpus, 9)
-                missed = shortfall(trial["metrics"], self.spec.slo)
+                missed = shortfall(judged(trial), self.spec.slo)
                 self.candidates.append(Candidate(deployment, trial, float(cost), missed))
 
     def _seek_nearest_miss(self, pruned: list[tuple[Shortfall, str, Entry]]) -> None:
         """When nothing passes, a pruned candidate may still be the one that comes nearest."""
         pruned.sort(key=lambda each: each[0])
-        start, at_once = 0, thread_count(len(self.workload))
+        start, at_once = 0, thread_count(self.num_requests)
         while True:
             nearest = min((each.shortfall for each in self.candidates), default=None)
             batch = [
@@ -153,38 +168,30 @@ class Search:
             self._exclude([entry.deployment.config], "pruned", reason)
 
     def _add_bands(self, candidates: Iterable[Candidate], span: tuple[float, float]) -> None:
-        lacking = [each for each in dict.fromkeys(candidates) if not each.metrics["error_band"]]
+        lacking = [each for each in dict.fromkeys(candidates) if each.lacks_band]
         bench = Bench(self.workload, self.spec.slo, open_replicas=False, with_bands=True)
         found = self._run((bench.task(each.deployment) for each in lacking), len(lacking), span)
         for candidate, (trial,) in zip(lacking, found, strict=True):
-            candidate.trial = trial
+            candidate.trial, candidate.shortfall = trial, shortfall(judged(trial), self.spec.slo)
 
     def _add_headroom(self, candidates: Sequence[Candidate], span: tuple[float, float]) -> None:
-        def task(deployment: Deployment) -> Task[dict[str, Any] | None]:
-            sample = load_sample(deployment.config, self.spec.workload)
-            return partial(sweep, deployment, sample)
+        def add(candidate: Candidate, progress: Progress) -> None:
+            sweep = Sweep(candidate.deployment, self.workload, self.spec.slo, progress)
+            if sweep.capacity:
+                # In a closed loop, or a burst, the load is what the candidate served.
+                load = sweep.own_rate or candidate.metrics["requests_per_s"]
+                rate = sweep.highest_rate or 0.0
+                candidate.headroom = {"requests_per_s": rate, "factor": rate / load}
 
-        def sweep(deployment: Deployment, sample: Any, _: Progress) -> dict[str, Any] | None:
-            return load_curve(deployment, sample, self.spec.slo, drawn=()) if sample else None
+        def task(candidate: Candidate) -> Task[None]:
+            candidate.deployment.step_costs()  # Only this thread reads the database.
+            return partial(add, candidate)
 
-        curves = self._run((task(each.deployment) for each in candidates), len(candidates), span)
-        key = "highest_rate_per_s" if str(self.spec.slo) else "capacity_per_s"
-        for candidate, curve in zip(candidates, curves, strict=True):
-            if curve:
-                rate = curve[key] or 0.0
-                factor = rate / self._offered_rate(candidate)
-                candidate.headroom = {"requests_per_s": rate, "factor": factor}
-
-    def _offered_rate(self, candidate: Candidate) -> float:
-        """In a closed loop, or a burst, the load is what the candidate served."""
-        arrival_s = self.workload.arrival_s
-        if span_s := float(arrival_s.max() - arrival_s.min()):
-            return (len(arrival_s) - 1) / span_s
-        return candidate.metrics["requests_per_s"]
+        self._run(map(task, candidates), len(candidates), span)
 
     def _run(self, tasks: Iterable[Task[T]], count: int, span: tuple[float, float]) -> list[T]:
         start, end = span
-        threads = thread_count(len(self.workload))
+        threads = thread_count(self.num_requests)
         return run_all(tasks, threads, lambda n: self._progress(start + (end - start) * n / count))
 
 

@@ -90,7 +90,7 @@ def join(selection_id: str) -> int:
             raise Cancelled
 
     with suppress(Cancelled):
-        run_all(tasks(), thread_count(len(search.workload)), hand_in)
+        run_all(tasks(), thread_count(search.num_requests), hand_in)
     return done
 
 

@@ -1,22 +1,27 @@
 """Simulates candidates. A trial is plain data, so another machine can make it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, count
 from typing import Any
 
 from simulation.config import Config
 from simulation.core.workload import Workload
 from simulation.deployment import Deployment
-from simulation.predict import Progress, predict_deployment, with_fleet
-from simulation.selecting.verdict import keeps_up, latency, shortfall
-from simulation.slo import Slo
+from simulation.predict import Demand, Progress, add_band, predict_deployment, with_fleet
+from simulation.selecting.verdict import is_safe, latency, shortfall
+from simulation.slo import Metrics, Slo, judged
+from simulation.steady import SteadyState
 
 MOST_REPLICAS = 1024
 LEAST_GAIN = 0.03  # From doubling the replicas. With less, doubling again will not help.
 SPARE_FACTORS = (1.25, 1.5, 2)  # Of the fewest replicas that pass: also tried, for the front.
-SHOWN = ("config", "metrics", "source", "bottleneck", "launch_command", "warnings")
+SHOWN = (
+    *("config", "metrics", "steady_metrics", "source"),
+    *("bottleneck", "launch_command", "warnings"),
+)
 
 Trial = dict[str, Any]
 
@@ -33,7 +38,7 @@ class Entry:
 class Bench:
     """What every trial of one search has in common."""
 
-    workload: Workload
+    workload: Demand
     slo: Slo
     open_replicas: bool
     with_bands: bool
@@ -48,48 +53,78 @@ class Bench:
             return [self._try(deployment, progress)]
         trials: dict[int, Trial] = {}
 
-        def metrics_with(replicas: int) -> dict[str, Any]:
+        def metrics_with(replicas: int) -> Metrics:
             if replicas not in trials:
                 fleet, done = with_fleet(deployment, replicas=replicas), 1 - 0.85 ** len(trials)
                 trials[replicas] = self._try(fleet, lambda _: progress(done))
-            return trials[replicas]["metrics"]
+            return judged(trials[replicas])
 
-        most = min(MOST_REPLICAS, len(self.workload))
-        if fewest := self._fewest_replicas(metrics_with, most):
-            for factor in SPARE_FACTORS:
-                metrics_with(min(math.ceil(factor * fewest), most))
+        def passes(metrics: Metrics) -> bool:
+            return shortfall(metrics, self.slo).passes
+
+        most = MOST_REPLICAS
+        if isinstance(self.workload, Workload):
+            most = min(most, len(self.workload))
+        if fewest := self._fewest(metrics_with, passes, (2**n for n in count()), most):
+            spares = [min(math.ceil(factor * fewest), most) for factor in SPARE_FACTORS]
+            for replicas in spares:
+                metrics_with(replicas)
+            counts = chain([fewest, fewest + 1], spares, (fewest * 2**n for n in count(2)))
+            self._fewest(metrics_with, partial(is_safe, slo=self.slo), counts, most)
         return [trials[replicas] for replicas in sorted(trials)]
 
-    def _fewest_replicas(self, metrics_with: Callable[[int], Any], most: int) -> int | None:
-        """Double until it passes, then bisect."""
-        failing, passing = 0, 1
-        while not keeps_up(metrics := metrics_with(passing), self.slo):
-            has_stalled = failing and not self._gained(metrics_with(failing), metrics)
-            if passing == most or metrics["rejected"] or has_stalled:
+    def _fewest(
+        self,
+        metrics_with: Callable[[int], Metrics],
+        holds: Callable[[Metrics], bool],
+        counts: Iterator[int],
+        most: int,
+    ) -> int | None:
+        """Try the rising `counts` of replicas until it holds, then bisect."""
+        enough = next(counts)
+        too_few, has_failed = enough - 1, False
+        while not holds(metrics := metrics_with(enough)):
+            has_doubled = has_failed and enough >= 2 * too_few
+            has_stalled = has_doubled and not self._gained(metrics_with(too_few), metrics)
+            if enough == most or metrics["rejected"] or has_stalled:
                 return None
-            failing, passing = passing, min(2 * passing, most)
-        while passing - failing > 1:
-            middle = (failing + passing) // 2
-            passes = keeps_up(metrics_with(middle), self.slo)
-            failing, passing = (failing, middle) if passes else (middle, passing)
-        return passing
+            too_few, has_failed = enough, True
+            enough = min(next(each for each in counts if each > too_few), most)
+        while enough - too_few > 1:
+            middle = (too_few + enough) // 2
+            too_few, enough = (too_few, middle) if holds(metrics_with(middle)) else (middle, enough)
+        return enough
 
-    def _gained(self, before: dict[str, Any], after: dict[str, Any]) -> bool:
+    def _gained(self, before: Metrics, after: Metrics) -> bool:
+        """The latencies of an overloaded run tell more of its length than of its replicas."""
         old, new = (
-            (shortfall(metrics, self.slo).ratio, latency(metrics, "e2e_ms.mean"))
+            (self.slo.ratio(metrics), latency(metrics, "e2e_ms.mean"))
             for metrics in (before, after)
         )
-        return any(now < (1 - LEAST_GAIN) * then for then, now in zip(old, new, strict=True))
+        is_faster = any(now < (1 - LEAST_GAIN) * then for then, now in zip(old, new, strict=True))
+        return is_faster or before["overloaded"] or bool(before.get("near_capacity"))
+
+    def _surely_misses(self, state: SteadyState, _is_calm: bool) -> bool:
+        return state.surely_misses(self.slo)
 
     def _try(self, deployment: Deployment, progress: Progress) -> Trial:
-        answer = predict_deployment(
-            deployment, self.workload, progress=progress, with_band=self.with_bands
-        ).as_json()
-        answer["metrics"]["error_band"] = answer["metrics"]["error_band"] or None
+        prediction = predict_deployment(
+            deployment,
+            self.workload,
+            progress=progress,
+            with_band=self.with_bands,
+            is_enough=None if self.with_bands else self._surely_misses,
+        )
+        # The count of replicas that is safe is found by the band.
+        passes = shortfall(judged(prediction.figures), self.slo).passes
+        if self.open_replicas and passes and not self.with_bands:
+            prediction = add_band(prediction, progress)
+        answer, verdicts = prediction.as_json(), prediction.sustained or prediction
         unmeasured = [
             {key: row[key] for key in ("id", "op", "dims", "basis", "time_share")}
-            for row in (answer["signatures"] if self.with_bands else ())
+            for row in (verdicts.report.signatures if verdicts.uncertainties else ())
             # One GPU cannot measure a collective.
             if row["source"] != "measured" and "world_size" not in row["dims"]
         ]
-        return {key: answer[key] for key in SHOWN} | {"unmeasured": unmeasured}
+        shown = {key: answer[key] for key in SHOWN if key in answer}
+        return shown | {"source": verdicts.report.source, "unmeasured": unmeasured}

@@ -1,24 +1,23 @@
 """Holds one run's metrics to an SLO."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from simulation import slo as objectives
 from simulation.comparing.table import figure
-from simulation.slo import METRICS, Slo
-
-Metrics = Mapping[str, Any]
+from simulation.slo import METRICS, Bands, Metrics, Slo
 
 
 class Shortfall(NamedTuple):
     """How far a run is from an SLO. Less is nearer."""
 
-    rejected: int
+    rejected: float  # The share of the requests.
+    overload: float  # 0 if it keeps up, and else the seconds that it takes for each request.
     ratio: float  # The largest of the bounded figures, each divided by its bound.
 
     @property
     def passes(self) -> bool:
-        return not self.rejected and self.ratio <= 1
+        return not self.rejected and not self.overload and self.ratio <= 1
 
 
 def latency(metrics: Metrics, name: str) -> float:
@@ -37,39 +36,23 @@ def limits(slo: Slo) -> dict[str, float]:
 
 
 def shortfall(metrics: Metrics, slo: Slo) -> Shortfall:
-    ratios = (latency(metrics, name) / limit for name, limit in limits(slo).items())
-    return Shortfall(metrics["rejected"], max(ratios, default=0.0))
+    rejected = metrics["rejected"] / (metrics["rejected"] + metrics["completed"])
+    overload = 1 / metrics["requests_per_s"] if metrics["overloaded"] else 0.0
+    return Shortfall(rejected, overload, slo.ratio(metrics))
 
 
-def band(bands: Mapping[str, float], name: str) -> float:
-    """The figures with no band of their own depend mostly on decoding, so they take TPOT's."""
-    return bands.get(name.partition(".")[0], bands["tpot_ms"])
+def is_safe(metrics: Metrics, slo: Slo) -> bool:
+    """Whether it passes, and still would at the top of its error band."""
+    return shortfall(metrics, slo).passes and slo.is_near_limit(metrics) is False
 
 
-def ratio_at_edge(metrics: Metrics, slo: Slo, bands: Mapping[str, float], side: int) -> float:
-    """The shortfall's ratio if every figure were at the top (1) or bottom (-1) of its band."""
-    ratios = (
-        latency(metrics, name) * (1 + side * band(bands, name)) / limit
-        for name, limit in limits(slo).items()
-    )
-    return max(ratios, default=0.0)
+def band(bands: Bands, name: str) -> float:
+    return objectives.band(bands, name.partition(".")[0])
 
 
-def near_limit(metrics: Metrics, slo: Slo) -> bool | None:
-    """Whether the error band leaves the verdict open. None for a run with no band."""
-    if not (bands := metrics["error_band"]):
-        return None
-    bottom, top = (ratio_at_edge(metrics, slo, bands, side) for side in (-1, 1))
-    return bottom <= 1 < top and not metrics["rejected"]
-
-
-def keeps_up(metrics: Metrics, slo: Slo) -> bool:
-    return shortfall(metrics, slo).passes and not metrics["overloaded"]
-
-
-def too_long(count: int, longest: int) -> str:
+def too_long(count: int, total: int, longest: int) -> str:
     subject = "1 request is" if count == 1 else f"{count:,} requests are"
-    return f"{subject} longer than the {longest:,} tokens that it can hold."
+    return f"{subject} longer than the {longest:,} tokens that it can hold, of {total:,}."
 
 
 def misses(metrics: Metrics, slo: Slo) -> str:

@@ -19,13 +19,13 @@ from simulation.selecting.labels import Labels
 from simulation.selecting.models import Selection
 from simulation.selecting.space import default_gpus
 from simulation.selecting.spec import FIGURES, SelectionSpec
-from simulation.slo import METRICS
+from simulation.slo import METRICS, judged
 from simulation.views import workload_form
 
 PAGE_SIZE, MOST_EXCLUSIONS = 15, 50
 FIRST_SPEC = {
     "space": {"model": [example.MODEL]},
-    "workload": {"synthetic": {"preset": "chat", "num_requests": 2000, "rate": 50}},
+    "workload": {"synthetic": {"preset": "chat", "rate": 50}},
     "slo": example.SPEC["slo"],
 }
 OBJECTIVES = {"cost": "Lowest cost", "throughput": "Highest throughput"} | {
@@ -73,7 +73,7 @@ def _results(request: HttpRequest, shown: Selection) -> dict[str, Any]:
         figures.insert(0, spec.objective)
 
     def row(candidate: dict[str, Any]) -> dict[str, Any]:
-        config, metrics = candidate["config"], candidate["metrics"]
+        config, metrics = candidate["config"], judged(candidate)
         cells = [
             {
                 "title": verdict.title(name),
@@ -85,7 +85,7 @@ def _results(request: HttpRequest, shown: Selection) -> dict[str, Any]:
             for value in [verdict.latency(metrics, name)]
         ]
         names = {"hardware": labels.hardware(config), "settings": labels.settings(config)}
-        return candidate | names | {"cells": cells}
+        return candidate | names | {"cells": cells, "judged": metrics}
 
     best, safe, miss = answer["best"], answer["cheapest_safe"], answer["nearest_miss"]
     picks = [
@@ -109,6 +109,7 @@ def _results(request: HttpRequest, shown: Selection) -> dict[str, Any]:
         "chart": chart,
         "not_drawn": not_drawn,
         "titles": [*map(verdict.title, figures)],
+        "has_steady_metrics": any("steady_metrics" in each for each in candidates),
         "front": [*map(row, front)],
         "page": page,
         "rows": [*map(row, page)],

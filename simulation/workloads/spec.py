@@ -14,6 +14,7 @@ from simulation.workloads import limits, sessions
 from simulation.workloads.models import Upload
 from simulation.workloads.standin.description import StandIn
 from simulation.workloads.standin.generating import generate
+from simulation.workloads.sustained import Sustained
 from simulation.workloads.synthetic import DEFAULT_RATE, Synthetic, arrivals, mean_length
 from simulation.workloads.traffic import Traffic
 
@@ -99,6 +100,17 @@ class WorkloadSpec(Input):
             raise ValueError(f"Request {index} {problem}.")
         return self
 
+    def demand(self) -> Workload | Sustained:
+        """What a deployment is judged on: traffic that goes on, or these very requests."""
+        if not (synthetic := self.synthetic) or not synthetic.sustained:
+            return self.build()
+        return Sustained(
+            synthetic,
+            rate=synthetic.rate or DEFAULT_RATE,
+            concurrency=self.concurrency or synthetic.concurrency,
+            requests=self.build() if synthetic.num_requests else None,
+        )
+
     def build(self) -> Workload:
         """Raises BadInput, as every method here does if the upload is gone."""
         try:
@@ -116,7 +128,7 @@ class WorkloadSpec(Input):
             return sessions.from_requests(self.requests, self.concurrency)
         if synthetic := self.synthetic:
             rate = synthetic.rate or DEFAULT_RATE
-            times = arrivals(synthetic.num_requests, rate, synthetic.burstiness, synthetic.seed)
+            times = arrivals(synthetic.size, rate, synthetic.burstiness, synthetic.seed)
             return synthetic.draw().workload(times, self.concurrency or synthetic.concurrency)
         if self.stand_in:
             traffic = generate(self.stand_in, self.size()[0], self.seed or 0)
@@ -155,7 +167,7 @@ class WorkloadSpec(Input):
         if self.requests:
             size = len(self.requests), sum(request["output_tokens"] for request in self.requests)
         elif self.synthetic:
-            count = self.synthetic.num_requests
+            count = self.synthetic.size
             size = count, round(count * mean_length(self.synthetic.output_tokens))
         elif self.stand_in:
             count = self.num_requests or self.stand_in.num_requests
@@ -186,7 +198,12 @@ class WorkloadSpec(Input):
             rate = rate or (upload.rate or 0) * (self.speedup or 1)
         count = self.size()[0]
         pace = f", {clients:,} at a time" if clients else f", {rate:.4g} a second" if rate else ""
-        return f"{count:,} request{'' if count == 1 else 's'}{source}{pace}"
+        counted = f"{count:,} request{'' if count == 1 else 's'}"
+        if self.synthetic and self.synthetic.sustained:
+            if not self.synthetic.num_requests:
+                return f"Sustained traffic{source}{pace}"
+            pace += ", from sustained traffic"
+        return f"{counted}{source}{pace}"
 
     def warnings(self) -> list[str]:
         if self.synthetic and self.synthetic.rate and self.concurrency:

@@ -11,6 +11,7 @@ from simulation.workloads import limits
 from simulation.workloads.traffic import Integers, Traffic
 
 DEFAULT_RATE = 8.0
+DEFAULT_REQUESTS = 1000  # Of a batch.
 
 
 def _lognormal(mean: int, std: int, most: int) -> dict[str, Any]:
@@ -130,7 +131,15 @@ class Synthetic(Input):
     """Generated requests. A `preset` supplies the lengths and the prefix that are left out."""
 
     preset: Literal["chat", "rag", "code", "summarisation"] | None = None
-    num_requests: limits.Count = 1000
+    sustained: bool = Field(
+        default=True,
+        description="The traffic goes on, and is judged on its steady state. False is one batch.",
+    )
+    num_requests: limits.Count | None = Field(
+        default=None,
+        description="If given, `metrics` are of that many requests, from an idle start. "
+        f"A batch has {DEFAULT_REQUESTS:,} by default.",
+    )
     rate: limits.Rate | None = Field(
         default=None, description=f"Per second; {DEFAULT_RATE:g} by default."
     )
@@ -168,9 +177,13 @@ class Synthetic(Input):
             )
         return self
 
+    @property
+    def size(self) -> int:
+        return self.num_requests or DEFAULT_REQUESTS
+
     def draw(self) -> Traffic:
         """Each column has its own random stream, so changing one leaves the others as they were."""
-        size = self.num_requests
+        size = self.size
         streams = [np.random.default_rng([self.seed, stream]) for stream in (1, 2, 3)]
         inputs, outputs = (
             np.full(size, length) if isinstance(length, int) else length.draw(random, size)
@@ -179,11 +192,16 @@ class Synthetic(Input):
                 (self.output_tokens, streams[1]),
             )
         )
+        return self.with_prefixes(inputs, outputs, streams[2])
+
+    def with_prefixes(
+        self, inputs: Integers, outputs: Integers, random: np.random.Generator
+    ) -> Traffic:
         if not self.prefix_tokens:
             return Traffic(inputs, outputs)
         return Traffic(
             inputs,
             outputs,
-            prefix_id=streams[2].integers(self.num_prefixes, size=size),
+            prefix_id=random.integers(self.num_prefixes, size=len(inputs)),
             prefix_tokens=np.minimum(inputs, self.prefix_tokens),
         )

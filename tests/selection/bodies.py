@@ -15,8 +15,12 @@ def space(**axes):
 
 
 def traffic(**changes):
-    lengths = {"input_tokens": 1000, "output_tokens": 20}
-    return {"synthetic": {"num_requests": 200, "rate": 40, **lengths, **changes}}
+    """One batch, which is quick."""
+    return sustained(**{"num_requests": 200, "sustained": False} | changes)
+
+
+def sustained(**changes):
+    return {"synthetic": {"rate": 40, "input_tokens": 1000, "output_tokens": 20, **changes}}
 
 
 def body(**changes):

@@ -2,7 +2,7 @@ import pytest
 
 from tests.latency import fixtures
 from tests.selection.bodies import WIDE
-from tests.web.conftest import api, slow, user_api  # noqa: F401
+from tests.web.conftest import api, brief, slow, user_api  # noqa: F401
 
 
 @pytest.fixture

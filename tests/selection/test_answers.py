@@ -67,10 +67,11 @@ def test_a_cheaper_candidate_that_just_misses_is_pointed_out(large):
     assert any("Number 2 would win" in warning for warning in answer["warnings"])
 
 
-def test_with_no_slo_an_overloaded_winner_is_not_called_safe():
+def test_with_no_slo_an_overloaded_candidate_does_not_win():
     answer = select()
-    assert answer["best"]["metrics"]["overloaded"] and "overloaded" in answer["warnings"][0]
-    assert answer["cheapest_safe"]["config"]["replicas"] == 2
+    assert answer["best"] == answer["cheapest_safe"] == by_replicas(answer)[2]
+    assert not by_replicas(answer)[1]["meets_slo"]
+    assert "serves this traffic" in select(space=space(replicas=[1]))["reason"]
 
 
 def test_when_nothing_passes_the_nearest_miss_is_given_though_all_were_pruned(large):

@@ -17,7 +17,7 @@ from simulation.selecting.floors import Floors
 from simulation.selecting.spec import FIGURES
 from simulation.workloads.spec import WorkloadSpec
 from tests.latency import fixtures
-from tests.selection.bodies import WIDE, by_replicas, select, space, traffic, ttft
+from tests.selection.bodies import WIDE, by_replicas, select, space, sustained, traffic
 
 pytestmark = pytest.mark.usefixtures("tiny")
 
@@ -67,6 +67,7 @@ def random_traffic(rng):
     pace = {"concurrency": rng.randint(1, 40)} if rng.random() < 0.2 else {}
     return {
         "synthetic": {
+            "sustained": False,
             "num_requests": rng.randint(1, 120),
             "input_tokens": {"distribution": "uniform", "min": 400, "max": 2000},
             "output_tokens": {"distribution": "uniform", "min": 1, "max": rng.choice([1, 30])},
@@ -116,7 +117,9 @@ def test_the_search_finds_what_brute_force_finds(large, seed):
     answer = select(space=axes, workload=workload, slo=slo, objective=objective, gpu_prices=PRICES)
 
     def miss(run):
-        return run["metrics"]["rejected"], max(value(run, n) / limit for n, limit in limits.items())
+        metrics = run["metrics"]
+        overload = metrics["overloaded"] and 1 / metrics["requests_per_s"]
+        return metrics["rejected"], overload, max(value(run, n) / ms for n, ms in limits.items())
 
     def is_safe(run):
         bands = run["metrics"]["error_band"]
@@ -128,7 +131,7 @@ def test_the_search_finds_what_brute_force_finds(large, seed):
     def points(some):
         return {(value(run, "cost"), value(run, answer["pareto_metric"])) for run in some}
 
-    passing = [run for run in runs if miss(run) <= (0, 1)]
+    passing = [run for run in runs if miss(run) <= (0, 0, 1)]
     assert sum(each["meets_slo"] for each in answer["candidates"]) == len(passing)
     if passing:
         assert value(answer["best"], objective) == min(value(run, objective) for run in passing)
@@ -208,10 +211,10 @@ def test_a_router_that_follows_prefixes_wins_on_traffic_that_shares_them():
     assert len(answer["candidates"]) == 4  # One replica has no use for three routers.
 
 
-def test_headroom_is_a_rate_that_passes_where_a_higher_one_fails():
+def test_headroom_is_a_rate_that_passes_where_a_higher_one_fails(brief):
     slo, axes = {"ttft_ms": {"p99": 400}}, space(replicas=[1])
-    headroom = select(space=axes, workload=traffic(rate=2), slo=slo)["best"]["headroom"]
-    assert headroom["factor"] == pytest.approx(headroom["requests_per_s"] / 2, rel=0.2)
+    headroom = select(space=axes, workload=sustained(rate=2), slo=slo)["best"]["headroom"]
+    assert headroom["factor"] == pytest.approx(headroom["requests_per_s"] / 2)
     for share, passes in ((0.9, True), (1.15, False)):
-        busier = traffic(rate=share * headroom["requests_per_s"], num_requests=5000)
-        assert (ttft(select(space=axes, workload=busier)["best"]) <= 400) == passes
+        busier = sustained(rate=share * headroom["requests_per_s"])
+        assert bool(select(space=axes, workload=busier, slo=slo)["best"]) == passes

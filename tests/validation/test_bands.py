@@ -55,9 +55,9 @@ def test_a_long_trace_is_judged_by_its_busiest_stretch_with_its_prefixes(tiny, m
     assert served[0].hash_ids.tolist() == list(range(100, 120))
 
 
-def test_a_run_with_nothing_served_still_has_a_band(tiny):
+def test_a_run_with_nothing_served_has_no_band(tiny):
     too_long = Workload(input_tokens=[10**6], output_tokens=[1], arrival_s=[0])
-    assert all(0 < value < 1 for value in band(too_long).values())
+    assert band(too_long) is None
 
 
 def drawn_misses(truth, recordings=4, size=300, source="measured"):

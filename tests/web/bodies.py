@@ -9,7 +9,12 @@ def config(*, args=None, **changes):
 
 
 def synthetic(**changes):
-    return {"synthetic": {"num_requests": 60, "input_tokens": 200, "output_tokens": 20, **changes}}
+    """One batch, which is quick."""
+    return sustained(**{"num_requests": 60, "sustained": False} | changes)
+
+
+def sustained(**changes):
+    return {"synthetic": {"input_tokens": 200, "output_tokens": 20, **changes}}
 
 
 def simulation(**changes):

@@ -31,6 +31,12 @@ def user_api(api):
 
 
 @pytest.fixture
+def brief(monkeypatch):
+    """A steady state near capacity is run for a tenth as long."""
+    monkeypatch.setattr("simulation.steady.MOST_WORK", 2_000_000)
+
+
+@pytest.fixture
 def slow(monkeypatch):
     """All work is queued. Call the result with an answer to play the worker."""
     monkeypatch.setattr("simulation.predict.QUICK_EFFORT", 0)

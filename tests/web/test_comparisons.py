@@ -16,7 +16,15 @@ from simulation.models import Comparison
 from simulation.specs import ComparisonSpec
 from tests.latency import fixtures
 from tests.latency.made_up import CPU
-from tests.web.bodies import COMPARISONS, SIMULATIONS, comparison, config, simulation, synthetic
+from tests.web.bodies import (
+    COMPARISONS,
+    SIMULATIONS,
+    comparison,
+    config,
+    simulation,
+    sustained,
+    synthetic,
+)
 
 ONE_BY_ONE = config(args={"max_num_seqs": 1})
 
@@ -103,7 +111,8 @@ def test_an_overloaded_configuration_is_not_recommended_as_the_cheapest(api):
     configs = ONE_BY_ONE, config(replicas=4), config(replicas=8)
     answer = compared(api, *configs, workload=workload, slo={"tpot_ms": {"p50": 1000}})
     verdict, caveat, *_ = table.findings(*table_of(answer))
-    assert verdict.startswith("A, B and C meet") and "Cheapest that keeps up: B" in verdict
+    assert verdict.startswith("B and C meet") and "Cheapest of these: B" in verdict
+    assert [result["meets_slo"] for result in answer["results"]] == [False, True, True]
     assert caveat.startswith("A is overloaded")
 
 
@@ -115,16 +124,17 @@ def test_the_page_says_which_column_has_which_front_end_and_host(api):
     assert table_of(answer)[0][2].label == f"host_cpu={CPU}"
 
 
-def test_the_highest_rate_meets_the_slo_and_a_higher_one_does_not(api):
+def test_the_highest_rate_meets_the_slo_and_a_higher_one_does_not(api, brief):
     slo = {"ttft_ms": {"p99": 50}}
-    answer = compared(api, ONE_BY_ONE, ONE_BY_ONE | {"replicas": 2}, config(gpu="H1"), slo=slo)
+    configs = ONE_BY_ONE, ONE_BY_ONE | {"replicas": 2}, config(gpu="H1")
+    answer = compared(api, *configs, slo=slo, workload=sustained())
     curves = api.get(f"{COMPARISONS}{answer['id']}/load/").json()
     one, two, refused = answers.LoadCurves.model_validate(curves).results
     assert refused is None
     assert one.highest_rate_per_s < one.capacity_per_s
     assert two.highest_rate_per_s > 2 * one.highest_rate_per_s
     for factor, met in ((1, True), (1.05, False)):
-        workload = synthetic(num_requests=5000, rate=factor * one.highest_rate_per_s)
+        workload = sustained(rate=factor * one.highest_rate_per_s)
         assert (
             compared(api, ONE_BY_ONE, workload=workload, slo=slo)["results"][0]["meets_slo"] is met
         )

@@ -22,6 +22,12 @@ function showKind() {
   section.querySelectorAll("[name=kind]").forEach((radio) => (radio.checked = radio.value === kind));
 }
 
+function showDuration() {
+  const sustained = source().sustained ?? page.syntheticDefaults.sustained;
+  section.querySelector("[data-key=sustained]").checked = sustained;
+  section.querySelector("[data-key=num_requests]").placeholder = sustained ? "until steady" : page.batchRequests;
+}
+
 export function showWorkload() {
   const { synthetic, id, concurrency } = spec.workload;
   if (synthetic && concurrency) spec.workload = { synthetic: { ...synthetic, concurrency, rate: undefined } };
@@ -38,6 +44,7 @@ export function showWorkload() {
     show(control, read(source(), key), `workload.${synthetic ? "synthetic." : ""}${key}`);
   }
   section.querySelector("[data-key=rate]").placeholder = synthetic ? PACES.rate : "";
+  showDuration();
   for (const group of section.querySelectorAll("[data-length]")) {
     const kind = synthetic?.[group.dataset.length]?.distribution ?? "fixed";
     group.querySelector("select").value = kind;
@@ -140,6 +147,7 @@ for (const control of section.querySelectorAll("[data-key]")) {
     write(source(), control.dataset.key, value);
     if (SHAPE.test(control.dataset.key)) delete source().preset;
     showKind();
+    showDuration();
   });
 }
 pace.addEventListener("input", () => {

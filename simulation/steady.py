@@ -1,0 +1,364 @@
+"""The steady state of sustained traffic. docs/simulator.md gives the method."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dooly_web.errors import BadInput
+from simulation.core.costs import StepCosts
+from simulation.core.metrics import summarize
+from simulation.core.result import Result
+from simulation.core.settings import Settings
+from simulation.core.simulator import Progress, simulate
+from simulation.core.workload import Workload
+from simulation.diagnosis import has_growing_queue
+from simulation.slo import Slo
+from simulation.workloads.limits import MAX_REQUESTS, MAX_TOTAL_OUTPUT_TOKENS
+from simulation.workloads.sustained import Sustained
+from simulation.workloads.synthetic import mean_length
+
+STAND_INS = 16  # Replicas that stand for a larger fleet, where the router couples them.
+FEWEST_CLIENTS = 50  # Of those replicas, so that rounding changes their load by at most 1%.
+TURNOVERS = 16  # A run holds this many times the requests that are in flight at once.
+FEWEST_TURNOVERS = 8
+# Work is counted in tokens generated. A step and a request each cost about as much as this many.
+STEP_WORK, REQUEST_WORK = 7, 90
+FIRST_WORK, FIRST_REQUESTS = 1_200_000, (400, 4000)
+MOST_WORK = 20_000_000  # Of a run that is made longer only to be more precise.
+BATCHES, STANDARD_ERRORS = 8, 1.65  # One side of the interval holds 19 times in 20.
+PRECISE = 0.09  # The draw error at which percentiles are stable.
+CALM_LOAD = 0.85  # Of the capacity.
+ROOMY = 1 / 3  # A batch and a cache that are never fuller than this are far from capacity.
+LEAST_GROWTH = 0.005  # Of the backlog, for each request that arrives.
+
+# By step costs, and then by settings and traffic. A search and a load curve ask many times.
+_capacities: WeakKeyDictionary[StepCosts, dict[Any, float]] = WeakKeyDictionary()
+MOST_CAPACITIES = 1000
+PACE = ("rate", "concurrency", "num_requests")
+
+
+@dataclass(frozen=True, eq=False)
+class Stretch:
+    """One run of the traffic, on the replicas that are simulated."""
+
+    workload: Workload
+    result: Result
+
+    @cached_property
+    def window(self) -> Result:
+        return self.result.of_window()
+
+    @cached_property
+    def growth(self) -> float:
+        """What the backlog gains for each arrival: the share of them that is not being served."""
+        result, window = self.result, self.window
+        if self.workload.concurrency or window.rejected.all():
+            return 0.0
+        times = window.arrival_s
+        arrived = np.cumsum(~window.rejected)
+        backlog = arrived - np.searchsorted(np.sort(result.finish_s[~result.rejected]), times)
+        first, *_, last = (part.mean() for part in np.array_split(backlog, 4))
+        return float((last - first) / (0.75 * arrived[-1]))
+
+    @cached_property
+    def draw_error(self) -> dict[str, float]:
+        """How far another draw of the traffic could move a metric's statistics, relatively."""
+        return {name: _draw_error(getattr(self.window, name)) for name in ("ttft_ms", "tpot_ms")}
+
+    @property
+    def saturated_rate(self) -> float:
+        """Requests served a second, if a queue grew and stood through the window's second half."""
+        ttft_ms = self.window.ttft_ms
+        late = slice(len(ttft_ms) // 2, None)
+        if not has_growing_queue(self.result):
+            return math.inf
+        if not np.nanpercentile(ttft_ms[late], 1) > 3 * np.nanpercentile(self.result.ttft_ms, 1):
+            return math.inf
+        starts_s = np.sort(self.window.first_token_s[late][~self.window.rejected[late]])
+        gap_s = np.polyfit(np.arange(len(starts_s)), starts_s, 1)[0]
+        return float(len(ttft_ms[late]) / len(starts_s) / gap_s)
+
+    @property
+    def chance(self) -> float:
+        """How far the lengths drawn for half of the window could move the rate that is served."""
+        window = self.window
+        spread = max(
+            each.std() / each.mean() for each in (window.input_tokens, window.output_tokens)
+        )
+        return float(3 * spread / math.sqrt(len(window.rejected)))
+
+    @property
+    def is_stable(self) -> bool:
+        return self.growth < LEAST_GROWTH and max(self.draw_error.values()) <= PRECISE
+
+    @property
+    def closed_loop_rate(self) -> float:
+        """By Little's law, which clients that move in waves do not upset. Rejections count."""
+        assert self.workload.concurrency
+        mean_s = float(np.nansum(self.window.e2e_ms)) / 1e3 / len(self.window.rejected)
+        return self.workload.concurrency / mean_s if mean_s else math.inf
+
+
+@dataclass(frozen=True, eq=False)
+class SteadyState:
+    fleet: "Fleet"
+    last: Stretch  # The figures are of its window.
+    shortest: Stretch  # The first that was long enough to warm up.
+    metrics: dict[str, Any]
+
+    @property
+    def draw_error(self) -> dict[str, float]:
+        """A queue that grows has no steady percentiles to be unsure of."""
+        errors = self.last.draw_error
+        return dict.fromkeys(errors, 0.0) if self.metrics["overloaded"] else errors
+
+    @property
+    def wide_error(self) -> dict[str, float]:
+        """So wide that a longer run would not leave it."""
+        return {name: 2 * error + PRECISE for name, error in self.draw_error.items()}
+
+    def surely_misses(self, slo: Slo) -> bool:
+        return self.metrics["rejected"] > 0 or slo.ratio(self.metrics, self.wide_error, -1) > 1
+
+
+IsEnough = Callable[[SteadyState, bool], bool]  # It is also told whether the load is calm.
+
+
+@dataclass(frozen=True, eq=False)
+class Fleet:
+    """Replicas under sustained traffic. `progress` is that of each simulation."""
+
+    traffic: Sustained
+    settings: Settings
+    costs: StepCosts
+    replicas: int
+    router: str
+    progress: Progress | None = None
+
+    @property
+    def simulated(self) -> int:
+        """The replicas that stand for all."""
+        return stand_ins(self.traffic, self.replicas, self.router)
+
+    def settle(self, is_enough: IsEnough | None = None) -> SteadyState:
+        """Run ever longer stretches, until the percentiles are stable or the queue surely grows.
+
+        `is_enough` may stop it sooner. Raises BadInput if the traffic is too heavy to simulate.
+        """
+        size, shortest = first_size(self.traffic, self.replicas, self.router), None
+        while True:
+            run = self._run(size)
+            state = SteadyState(self, run, shortest or run, self._metrics(run, self.traffic.rate))
+            if has_growing_queue(run.result) and not run.is_stable:
+                state = self._judged(state)
+            if is_enough and state.metrics["overloaded"]:
+                return state
+            if size < (needed := self._warm_size(run)):
+                size = min(round(1.2 * needed), 8 * size, _most_size(self.traffic))
+                continue
+            if state.metrics["overloaded"]:
+                return state
+            is_calm, longer = self._is_calm(run), self._affordable(run)
+            if is_calm and run.is_stable:
+                return state
+            is_told = is_enough and run.growth < LEAST_GROWTH and is_enough(state, is_calm)
+            if is_told or longer < 1.5 * size:
+                return state if run.is_stable else self._judged(state)
+            if is_calm:  # The error is itself uncertain, so it is approached in steps.
+                factor = min(max(1.2 * (max(run.draw_error.values()) / PRECISE) ** 2, 2), 4)
+                longer = longer if 1.5 * factor * size > longer else round(factor * size)
+            size, shortest = longer, state.shortest
+
+    def _is_calm(self, run: Stretch) -> bool:
+        """Whether it is so far from capacity that a short run can be trusted.
+
+        Nearer, the batch fills up now and then, and a short run may miss every time that it does.
+        """
+        result, settings = run.result, self.settings
+        fullest = max(
+            result.peak_running / settings.max_num_seqs,
+            result.peak_used_blocks / settings.num_gpu_blocks,
+        )
+        if self.traffic.concurrency or (fullest < ROOMY and run.growth < LEAST_GROWTH):
+            return True
+        return self.traffic.rate < CALM_LOAD * self.capacity()
+
+    def _affordable(self, run: Stretch) -> int:
+        return min(len(run.workload) * MOST_WORK // _work(run.result), _most_size(self.traffic))
+
+    def again(self, run: Stretch, costs: StepCosts) -> Stretch:
+        """The same requests at other costs."""
+        return replace(self, costs=costs)._serve(run.workload, run.result.window)
+
+    def is_near_capacity(
+        self, state: SteadyState, slower: Stretch, error: float, slowdown: float
+    ) -> bool:
+        """Whether a capacity that is off by `error` could decide if it keeps up.
+
+        `slower` ran with costs `slowdown` times as high. If that keeps up too, it is not near.
+        """
+        has_room = state.last.is_stable and slower.growth < LEAST_GROWTH and 1 + error <= slowdown
+        if self.traffic.concurrency or has_room:
+            return False
+        load = self.traffic.rate / self.capacity()
+        return 1 - error < load < 1 + error if state.metrics["overloaded"] else load > 1 - error
+
+    def capacity(self) -> float:
+        """The requests a second that the fleet takes when its queues are never empty."""
+        replicas = self.replicas if _follows_prefixes(self.traffic, self.router) else 1
+        # Neither the arrivals nor the seed matter to a mean.
+        lengths = self.traffic.synthetic.model_copy(
+            update={"seed": 0, "burstiness": 1} | dict.fromkeys(PACE)
+        )
+        known, key = _capacities.setdefault(self.costs, {}), (self.settings, lengths, replicas)
+        if (found := known.get(key)) is None:
+            traffic = Sustained(lengths, self.traffic.rate)
+            found = replace(self, traffic=traffic, replicas=replicas)._saturated_rate()
+            if len(known) >= MOST_CAPACITIES:
+                known.clear()
+            known[key] = found
+        return found * self.replicas / replicas
+
+    def _saturated_rate(self) -> float:
+        """Of a closed loop with more clients than the engines will run at once."""
+
+        def with_clients(each: int, replicas: int) -> Fleet:
+            traffic = replace(self.traffic, concurrency=each * replicas)
+            return replace(self, traffic=traffic, replicas=replicas)
+
+        clients = 64
+        while (
+            peak := with_clients(clients, 1)._run(2 * clients).result.peak_running
+        ) > clients / 2:
+            clients *= 4
+        full = with_clients(round(1.5 * peak) + 8, self.replicas)
+        size = max(
+            first_size(full.traffic, self.replicas, self.router, FEWEST_TURNOVERS),
+            full._size_for(peak),
+        )
+        workload, window = full.traffic.stretch(size)
+        # Replies of one length that start together would stay in step, as arrivals never do.
+        first = workload.output_tokens[: peak * self.replicas]
+        first[:] = np.ceil(first * (1 - np.random.default_rng(0).random(len(first))))
+        return full._serve(workload, window).closed_loop_rate
+
+    def _judged(self, state: SteadyState) -> SteadyState:
+        """With the verdict on a run that has not settled, and the rate that is then served."""
+        run, traffic = state.last, self.traffic
+        if traffic.concurrency or run.window.rejected.all():  # No queue can grow.
+            return state
+        served = self.capacity()
+        if traffic.rate < served:
+            # What an engine serves can depend on how its queue came about, so this run counts too.
+            served = run.saturated_rate * self.replicas / self.simulated
+            if served > (1 - LEAST_GROWTH - run.chance) * traffic.rate:
+                return state
+        return replace(state, metrics=self._metrics(run, served) | {"overloaded": True})
+
+    def _metrics(self, run: Stretch, rate: float) -> dict[str, Any]:
+        """Of the window, with the whole fleet's throughput when it takes `rate` requests."""
+        window, metrics = run.window, summarize(run.window)
+        if run.workload.concurrency and self.traffic.concurrency:
+            rate = run.closed_loop_rate * self.traffic.concurrency / run.workload.concurrency
+        if completed := metrics["completed"]:
+            duration_s = len(window.rejected) / rate
+            tokens = int(window.output_tokens[~window.rejected].sum())
+            metrics |= {
+                "requests_per_s": completed / duration_s,
+                "output_tokens_per_s": tokens / duration_s,
+                "duration_s": duration_s,
+            }
+        return metrics | {"overloaded": False}
+
+    def _run(self, size: int) -> Stretch:
+        return self._serve(*self.traffic.stretch(size, self.simulated / self.replicas))
+
+    def _serve(self, workload: Workload, window: slice) -> Stretch:
+        fleet: dict[str, Any] = {"replicas": self.simulated, "router": self.router}
+        result = simulate(
+            workload, self.settings, self.costs, window=window, progress=self.progress, **fleet
+        )
+        return Stretch(workload, result)
+
+    def _warm_size(self, run: Stretch) -> int:
+        clients = run.workload.concurrency or math.inf
+        return self._size_for(min(run.result.peak_running, clients / self.simulated))
+
+    def _size_for(self, running: float) -> int:
+        """Enough requests to fill the batch and the prefix cache several times in the warm-up."""
+        synthetic, settings = self.traffic.synthetic, self.settings
+        turnover = running * self.traffic.reply_skew
+        if synthetic.prefix_tokens:
+            tokens = settings.num_gpu_blocks * settings.block_size
+            held = tokens / mean_length(synthetic.input_tokens)
+            turnover = max(turnover, min(synthetic.num_prefixes, held))
+        return min(math.ceil(TURNOVERS * turnover * self.simulated), _most_size(self.traffic))
+
+
+def stand_ins(traffic: Sustained, replicas: int, router: str) -> int:
+    """How many replicas are simulated. Where all are alike, a few stand for the rest."""
+    if _follows_prefixes(traffic, router):
+        return replicas
+    if traffic.concurrency:
+        enough = math.ceil(FEWEST_CLIENTS * replicas / traffic.concurrency)
+        return min(max(STAND_INS, enough), replicas)
+    return 1 if router == "round_robin" else min(STAND_INS, replicas)
+
+
+def _follows_prefixes(traffic: Sustained, router: str) -> bool:
+    return router == "prefix_affinity" and traffic.synthetic.prefix_tokens > 0
+
+
+def first_size(traffic: Sustained, replicas: int, router: str, turns: int = TURNOVERS) -> int:
+    """The requests of the first stretch. Raises BadInput if it would be past the limits."""
+    simulated, most = stand_ins(traffic, replicas, router), _most_size(traffic)
+    clients = round((traffic.concurrency or 0) * simulated / replicas)
+    fewest, usual = FIRST_REQUESTS
+    if turns == TURNOVERS and FEWEST_TURNOVERS * max(clients, simulated) > most:
+        raise BadInput(
+            "This traffic has too many requests in flight, or too long ones, to be run until it "
+            "is steady. Set `sustained` to false to run one batch of it.",
+            "workload.synthetic",
+        )
+    work = mean_length(traffic.synthetic.output_tokens) + REQUEST_WORK
+    size = max(min(round(FIRST_WORK / work), usual), fewest, turns * max(clients, simulated))
+    return min(size, most)
+
+
+def _most_size(traffic: Sustained) -> int:
+    replies = MAX_TOTAL_OUTPUT_TOKENS / mean_length(traffic.synthetic.output_tokens)
+    return min(MAX_REQUESTS, int(replies))
+
+
+def _work(result: Result) -> int:
+    steps = result.usage.steps_by_requests.sum()
+    tokens = result.output_tokens[~result.rejected].sum()
+    return int(tokens + STEP_WORK * steps + REQUEST_WORK * len(result.rejected))
+
+
+def _draw_error(values: NDArray[np.float64]) -> float:
+    """The widest confidence interval among the mean and the percentiles, by batch means.
+
+    Requests in a row are alike, so the unit is a batch of them. A percentile's interval is
+    Woodruff's: that of the share of the requests above it, read off their distribution.
+    """
+    values = values[values > 0]
+    if len(values) < BATCHES:
+        return 0.0
+    batches = values[: len(values) // BATCHES * BATCHES].reshape(BATCHES, -1)
+
+    def margin(means: NDArray[np.float64]) -> Any:
+        return STANDARD_ERRORS * means.std(axis=-1, ddof=1) / math.sqrt(BATCHES)
+
+    levels = np.array([0.5, 0.9, 0.99])
+    centres = np.quantile(values, levels)
+    shift = margin((batches > centres[:, None, None]).mean(axis=2))
+    low, high = np.quantile(values, np.clip([levels - shift, levels + shift], 0, 1))
+    widest = np.sqrt(high / low).max() - 1
+    return float(max(widest, margin(batches.mean(axis=1)) / values.mean()))
