@@ -13,7 +13,7 @@ USER_COMMANDS = ("changepassword", "createsuperuser")
 
 
 def main() -> int:
-    """Exit with 0 on success, 1 when the work is refused or fails, and 2 on wrong usage."""
+    """Exit with 0 on success, 1 on a refusal or failure, 2 on wrong usage, 3 on a missed SLO."""
     name, *arguments = sys.argv[1:] or ["--help"]
     if name == "--version":
         print(version("dooly-sim"))

@@ -43,8 +43,12 @@ class DatabaseCommand(BaseCommand):
         "--version",
     }
 
+    def needs_database(self, options: dict[str, Any]) -> bool:
+        return True
+
     def execute(self, *args: Any, **options: Any) -> str | None:
-        prepare_database()
+        if self.needs_database(options):
+            prepare_database()
         try:
             return super().execute(*args, **options)
         except REFUSALS as error:

@@ -1,40 +1,32 @@
 """`dooly select SPEC.json`"""
 
-import json
-from argparse import ArgumentParser
 from collections.abc import Iterator
 from typing import Any
 
-from dooly_web.command import DatabaseCommand, read_json
 from simulation.comparing.table import figure
+from simulation.management.asking import Answer, AskingCommand
 from simulation.selecting import verdict
 from simulation.selecting.labels import Labels
 from simulation.selecting.models import Selection
 from simulation.selecting.spec import SelectionSpec
+from simulation.slo import judged
 
 MOST_SHOWN = 10
 TITLES = {"best": "Best", "cheapest_safe": "Cheapest safe", "nearest_miss": "Nearest miss"}
 
 
-class Command(DatabaseCommand):
-    help = "Find the best configuration for an SLO, with no server."
+class Command(AskingCommand):
+    help = "Find the best configuration for an SLO."
+    route, work, spec = "selections", Selection, SelectionSpec
 
-    def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument(
-            "spec", metavar="SPEC.json", help="the body of POST /api/v1/selections/; - reads stdin"
-        )
-        parser.add_argument("--json", action="store_true", help="print the API's answer")
+    def report(self, answer: Answer, spec: SelectionSpec) -> Iterator[str]:
+        return _report(answer, Labels(spec.space.as_json()))
 
-    def handle(self, *, spec: str, **options: Any) -> None:
-        selection = Selection(spec=SelectionSpec.model_validate(read_json(spec)).as_json())
-        selection.finish()
-        answer = selection.as_json()
-        del answer["url"]  # Nothing is stored.
-        lines = report(answer, Labels(selection.spec["space"]))
-        self.stdout.write(json.dumps(answer) if options["json"] else "\n".join(lines))
+    def missed(self, answer: Answer, spec: SelectionSpec) -> str | None:
+        return "No candidate meets" if str(spec.slo) and not answer["best"] else None
 
 
-def report(answer: dict[str, Any], labels: Labels) -> Iterator[str]:
+def _report(answer: dict[str, Any], labels: Labels) -> Iterator[str]:
     candidates = answer["candidates"]
     yield f"{answer['workload']}."
     yield (
@@ -63,7 +55,7 @@ def _table(answer: dict[str, Any], labels: Labels) -> Iterator[str]:
     for each in answer["candidates"]:
         if each["rank"] > MOST_SHOWN and not each["pareto"]:
             continue
-        latency = verdict.latency(each["metrics"], name) if each["metrics"]["completed"] else None
+        latency = verdict.latency(judged(each), name) if judged(each)["completed"] else None
         headroom = f"{each['headroom']['factor']:.1f}x" if each["headroom"] else ""
         yield (
             f"{each['rank']:>3}{'*' if each['pareto'] else ' '}{each['cost_per_hour']:>9,.2f}"
