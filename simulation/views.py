@@ -138,6 +138,7 @@ def _results(request: HttpRequest, shown: Comparison) -> dict[str, Any]:
     return context | {
         "is_own": may_change(request, shown) and not shown.is_example,
         "is_stale": shown.data_changed,
+        "outdated": keeping.outdated(shown),
         "slo": str(spec.slo),
         "columns": columns,
         "ran": ran,

@@ -99,7 +99,7 @@ def results_json(comparison: Comparison) -> Iterator[str]:
     """The API's answer with the spec, what the charts draw, and `requests` in each result."""
     found = _details(comparison)
     head = comparison.as_json() | {"spec": comparison.spec}
-    head["warnings"] = [*head["warnings"], *_not_kept(found)]
+    head["warnings"] = [*head["warnings"], *keeping.outdated(comparison), *_not_kept(found)]
     head["charts"] = {
         "percentiles": PERCENTILES,
         "plots": comparison.plots,

@@ -19,6 +19,10 @@ from simulation.workloads.sustained import Sustained
 NEWER_CURVES = (
     "These curves are from today's latency data, which has changed since the comparison ran."
 )
+ONE_BATCH = (
+    "An earlier version judged the SLO, overload and cost on this one batch of requests. "
+    "Traffic that goes on can be much slower; a new run judges its steady state."
+)
 
 logger = logging.getLogger(__name__)
 
@@ -37,10 +41,8 @@ def _reproduced(comparison: Comparison, index: int) -> bytes | None:
         workload = comparison.parsed_spec().workload.demand()
         if isinstance(workload, Sustained):
             workload = workload.requests or workload
-        deployment = resolve(
-            Config.model_validate(then["config"])
-        )  # With the defaults that it had.
-        now = predict_deployment(deployment, workload, with_band=False)
+        config = Config.model_validate(then["config"])  # With the defaults that it had.
+        now = predict_deployment(resolve(config), workload, with_band=False)
     except REFUSALS:
         return None
     old, new = (
@@ -48,6 +50,14 @@ def _reproduced(comparison: Comparison, index: int) -> bytes | None:
         for metrics in (then["metrics"], now.metrics)
     )
     return details_of(now) if np.allclose(old, new, rtol=1e-9) else None
+
+
+def outdated(comparison: Comparison) -> list[str]:
+    """Warnings for a result that its spec would no longer give."""
+    synthetic = comparison.spec["workload"].get("synthetic")
+    ran = [each for each in (comparison.result or {})["results"] if "metrics" in each]
+    was_batch = synthetic and "sustained" not in synthetic
+    return [ONE_BATCH] if was_batch and ran and "steady_metrics" not in ran[0] else []
 
 
 def load_curves(comparison: Comparison) -> tuple[list[Any], list[str]]:

@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from simulation.comparing.exports import NOT_KEPT
+from simulation.comparing.keeping import ONE_BATCH
 from simulation.specs import ComparisonSpec
 from tests.serving import Server
 from tests.upgrade import RELEASED
@@ -67,8 +68,10 @@ def test_requests_that_can_be_reproduced_are_the_releases(server, name):
 
 def test_the_upgrade_stores_them_once(server):
     assert server.output.count("Storing the requests") == 4
+    stored = """SELECT count(data) FROM simulation_details d
+        JOIN simulation_comparison c ON c.id = d.comparison_id WHERE c.name != ''"""
     with closing(sqlite3.connect(server.home / "dooly.sqlite3")) as database:
-        assert database.execute("SELECT count(data) FROM simulation_details").fetchone() == (4,)
+        assert database.execute(stored).fetchone() == (4,)
 
 
 @pytest.mark.parametrize("name", ["Stale", "Upload deleted"])
@@ -78,6 +81,15 @@ def test_requests_that_are_lost_are_said_to_be_and_no_others_stand_in(server, na
     notes = {f"A: {NOT_KEPT}", f"B: {NOT_KEPT}"}
     assert notes <= set(exported(server, name, "results.json")["warnings"])
     assert notes == set(exported(server, name, "perfetto.json")["otherData"]["warnings"])
+
+
+def test_verdicts_that_were_of_one_batch_say_so_until_it_runs_again(server):
+    assert ONE_BATCH not in exported(server, "Uploaded", "results.json")["warnings"]
+    old = exported(server, "Synthetic", "results.json")
+    assert ONE_BATCH in old["warnings"] and ONE_BATCH.encode() in server.call(old["url"])[1]
+    status, again = server.call(COMPARISONS, old["spec"])
+    assert status == 201 and ONE_BATCH.encode() not in server.call(again["url"])[1]
+    assert again["results"][0]["metrics"]["ttft_ms"] == old["results"][0]["metrics"]["ttft_ms"]
 
 
 def test_simulations_and_searches_open_unchanged(server):
