@@ -23,6 +23,10 @@ FORMATS = {
         "",
         '{{"timestamp": {2}, "input_length": {3}, "output_length": {4}, "hash_ids": [0, {5}]}}\n',
     ),
+    "sessions": (
+        "arrival_s,input_tokens,cached_tokens,output_tokens,session_id\n",
+        "{1},{3},512,{4},s{4}\n",
+    ),
 }
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from simulation.core.workload import NO_PREFIX, Workload
 from simulation.workloads import limits
-from simulation.workloads.sharing import copied_chains
+from simulation.workloads.sharing import copied_chains, previous_of
 from simulation.workloads.traffic import Integers, Traffic
 
 NO_SESSION = UNREPORTED = NOBODY = -1
@@ -76,6 +76,16 @@ def with_shared_prefixes(traffic: Traffic) -> Traffic:
         hash_ids=copied_chains(counts, sources, blocks),
         hash_block_tokens=block,
     )
+
+
+def share_of_turns_not_grown(traffic: Traffic) -> float:
+    """Of the turns that follow another, those whose prompt is no longer than that one's."""
+    if (ids := traffic.session_id) is None:
+        return 0
+    before = previous_of(ids)
+    follows = (before != NOBODY) & (ids != NO_SESSION)
+    not_grown = traffic.input_tokens <= traffic.input_tokens[before]
+    return float(not_grown[follows].mean()) if follows.any() else 0
 
 
 def _block(tokens: Integers) -> int:

@@ -36,7 +36,7 @@ def reuse(traffic: Traffic) -> Reuse:
         tokens, source = _by_blocks(traffic.hash_ids, traffic.hash_counts)
         return Reuse(np.minimum(tokens * traffic.hash_block_tokens, traffic.input_tokens), source)
     if traffic.prefix_id is not None and traffic.prefix_tokens is not None:
-        source = np.where(traffic.prefix_id == NO_PREFIX, -1, _previous(traffic.prefix_id))
+        source = np.where(traffic.prefix_id == NO_PREFIX, -1, previous_of(traffic.prefix_id))
         tokens = np.minimum(traffic.prefix_tokens, traffic.prefix_tokens[source])
         return Reuse(np.where(source < 0, 0, tokens), source)
     return Reuse(np.zeros(len(traffic), np.int64), np.full(len(traffic), -1))
@@ -47,7 +47,7 @@ def _by_blocks(ids: Integers, counts: Integers) -> tuple[Integers, Integers]:
     # A sum of scrambled (id, position) pairs names a block together with all that precedes it.
     sums = np.cumsum(scramble(scramble(ids.view(np.uint64)) + positions(counts).view(np.uint64)))
     sums -= np.repeat(np.append(np.uint64(0), sums)[starts], counts)
-    previous = _previous(sums.view(np.int64))
+    previous = previous_of(sums.view(np.int64))
     seen = np.append(0, np.cumsum(previous >= 0))
     blocks = seen[starts + counts] - seen[starts]
     source = np.full(len(counts), -1)
@@ -56,7 +56,7 @@ def _by_blocks(ids: Integers, counts: Integers) -> tuple[Integers, Integers]:
     return blocks, source
 
 
-def _previous(keys: Integers) -> Integers:
+def previous_of(keys: Integers) -> Integers:
     """For each key, the index at which it last occurred, or -1."""
     order = np.argsort(keys, kind="stable")
     repeats = np.flatnonzero(np.diff(keys[order]) == 0)

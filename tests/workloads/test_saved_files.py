@@ -150,6 +150,7 @@ def test_times_of_day_need_no_date():
     "times, message",
     [
         (("15:46.7", "15:51.0"), "Excel drops"),
+        ([f"2024-{day}-03 10:00:00" for day in (12, 13, 14)], "day before the month"),
         (("2024-11-03 01:59:00 PDT", "2024-11-03 01:01:00 PST"), "mixes time zones"),
     ],
 )
@@ -212,6 +213,7 @@ def test_a_unit_in_the_name_of_a_column_is_used(name, span):
     [
         (text([*VIDUR, VIDUR[1]], [(0, 1, 2, 3)]), {}, "'num_prefill_tokens column 4'"),
         (CLEAN, {"input_column": "size"}, "'size' is not one of the columns"),
+        (CLEAN, {"input_column": VIDUR[2]}, "tokens in each reply"),
         (CLEAN, {"output_column": VIDUR[1]}, "already used"),
         (workbook(Mon=[VIDUR, *REQUESTS], Tue=[VIDUR, *REQUESTS]), {}, "2 sheets"),
         (zipped({"a.csv": CLEAN, "b.csv": CLEAN}), {"part": "c.csv"}, "2 files"),

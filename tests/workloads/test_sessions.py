@@ -155,7 +155,13 @@ def test_two_kinds_of_session_are_asked_about():
 
 def test_turns_that_wait_for_each_other_are_not_dropped():
     content = log("aiperf-multiturn-delay.jsonl")
-    assert asked(content, time_unit="ms") == ("time_column", ["none"])
+    assert asked(content) == ("time_column", ["none"])
     reading = load(content, time_column="none")
     assert (len(reading.traffic), reading.num_sessions) == (12, 4)
     assert "delay is not used" in reading.warnings[0]
+
+
+def test_sessions_that_are_no_conversations_are_pointed_out():
+    body = [(at, length, 5, "a") for at, length in enumerate([900, 300, 700, 200, 800])]
+    assert "50% of the later turns" in load(text([*KEYS, "session_id"], body)).warnings[0]
+    assert load(as_csv(only(conversations(), "session_id"))).warnings == []

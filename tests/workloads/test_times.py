@@ -63,6 +63,7 @@ APART = {
     "time first": {"timestamp": CLOCK, "day": DAY},
     "German": {"Datum": "%d.%m.%Y", "Uhrzeit": CLOCK},
     "American": {"request_date": "%m/%d/%Y", "request_time": "%I:%M:%S %p"},
+    "Finnish": {"date": "%d.%m.%Y", "time": "%H.%M.%S"},
     "AM apart": {"date": DAY, "time": "%I:%M:%S", "half": "%p"},
     "named month": {"log_date": "%d %b %Y", "log_time": CLOCK},
     "partition": {"dt": "%Y%m%d", "time_of_day": CLOCK},
@@ -181,6 +182,8 @@ LATENCY_NAMES = ["time", "Time (ms)", "time_s", "request_time", "duration", "ttf
 def test_a_latency_is_not_taken_for_the_arrival(name):
     for arrival in ({"logged_at": str}, {"when": str}, {"ts": unix}, {"event_epoch": unix}):
         assert times(csv(**{name: LATENCIES}, **arrival)) == OFFSETS
+    for cells in ([f"{ms} ms" for ms in LATENCIES], [""] * 8):
+        assert times(csv(**{name: cells}, logged_at=str)) == OFFSETS
     assert asked(csv(**{name: LATENCIES}))[0] == "time_column"
     assert asked(csv(**{name: LATENCIES}, offset=OFFSETS))[0] == "time_column"
 
@@ -191,6 +194,7 @@ def test_a_latency_is_not_taken_for_the_arrival(name):
         {"time_ms": sorted(LATENCIES), "logged_at": str},
         {"time": [f"00:00:0{ms / 1000}" for ms in LATENCIES], "finished_at": str},
         {"completed_at": str},
+        {"created_at": [START + timedelta(seconds=ms // 9) for ms in LATENCIES], "logged_at": str},
         {"request_time_ms": sorted(LATENCIES)},
         {"time_ms": [800] * 8},
     ],
@@ -213,6 +217,7 @@ def test_the_start_is_chosen_among_several_times():
         ("%m-%d-%Y", "month-first", ["day-first", "month-first"]),
         ("%y/%m/%d", "year-first", ["day-first", "year-first"]),
         ("%y-%m-%d", "year-first", ["day-first", "year-first"]),
+        ("%y-%b-%d", "year-first", ["day-first", "year-first"]),
         ("%d.%m.%y", "day-first", ["day-first", "month-first", "year-first"]),
     ],
 )

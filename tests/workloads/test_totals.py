@@ -68,7 +68,7 @@ def test_tokens_that_do_not_grow_with_the_count_are_asked_about():
     assert is_expanded(load(report(each=True), row_tokens="mean"))
 
 
-@pytest.mark.parametrize("count", ["count", "n", "weight"])
+@pytest.mark.parametrize("count", ["count", "n", "requests_in_bucket", "SampleCount"])
 def test_a_column_that_may_count_requests_is_used_or_asked_about(count):
     assert asked(report(count)) == ("count_column", [count, "none"])
     assert is_expanded(load(report(count), count_column=count))
@@ -94,6 +94,17 @@ def test_totals_with_no_count_are_not_read_as_huge_requests(header, time):
     assert (
         asked(text(header, [(time.format(n), 90_000, 4000) for n in (1, 2)]))[0] == "count_column"
     )
+
+
+@pytest.mark.parametrize("hourly, bucket_s", [(False, 86400), (True, 3600)])
+def test_a_report_may_have_a_row_for_each_day_or_hour(hourly, bucket_s):
+    header = ["date", "hour" if hourly else "cost", "model", "requests", *TOKENS]
+    body = [
+        (f"2026-03-0{1 if hourly else place}", place, "gpt-4o", n, 1000 * n, 50 * n)
+        for place, n in enumerate(COUNTS, 1)
+    ]
+    reading = load(text(header, body))
+    assert (is_expanded(reading), reading.read_as["bucket_s"]) == (True, bucket_s)
 
 
 def test_openais_usage_report_is_read_with_its_buckets_and_cached_tokens():

@@ -181,6 +181,14 @@ def test_a_short_cached_prefix_is_added_to_anthropics_input():
     assert totals(json_lines(timed({"usage": usage | {"input_tokens": 0}}))) == (900, 600, 50)
 
 
+def test_a_field_that_is_named_like_a_count_and_holds_none_costs_no_row():
+    settings = {"request": 70_112, "no_cache": False, "output": {"reasoning": "Let me see."}}
+    records = [
+        {"usage": usage} | settings for usage in (ANTHROPIC | {"cache_creation": None}, ANTHROPIC)
+    ]
+    assert totals(json_lines(timed(*records))) == (2000, 1200, 100)
+
+
 def test_a_gateways_log_mixes_providers_and_a_field_may_first_appear_late(monkeypatch):
     monkeypatch.setattr(records, "HEAD_RECORDS", 2)
     plain = {"usage": {"prompt_tokens": 1000, "completion_tokens": 50}}
@@ -220,7 +228,8 @@ def test_reasoning_that_may_or_may_not_be_included_is_asked_about():
 
 
 @pytest.mark.parametrize(
-    "name, cell", [("cache_hit_rate", 0.6), ("Cache %", "60%"), ("reused", 600), ("cached", 600)]
+    "name, cell",
+    [("cache_hit_rate", 0.6), ("Cache %", "60%"), ("shared_prefix_len", 600), ("cached", 600)],
 )
 def test_a_column_that_may_say_what_was_cached_is_asked_about(name, cell):
     content = as_csv(timed({"input_tokens": 1000, "output_tokens": 50, name: cell}))

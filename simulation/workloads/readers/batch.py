@@ -40,11 +40,11 @@ class Batch:
 
     def cells(self, role: str) -> list[Any]:
         first, *others = (self.by_column[column] for column in self._columns.by_role[role])
+        rows = zip(first, *others, strict=True)
+        if template := self._columns.templates.get(role):
+            return [template.format(*map(_two_digits, row)) for row in rows]
         if not others:
             return first
-        rows = zip(first, *others, strict=True)
-        if joiner := self._columns.joiners.get(role):
-            return [joiner.join(map(_two_digits, row)) for row in rows]
         return [next((cell for cell in row if not is_null(cell)), None) for row in rows]
 
     def replace(self, role: str, cells: list[Any]) -> None:

@@ -78,6 +78,7 @@ class Clock:
         if self._numeric:
             return days
         clocks = (dates.NO_DATE.sub("", dates.text_of(cell)) for cell in cells)
+        clocks = (clock if ":" in clock else clock.replace(".", ":", 2) for clock in clocks)
         pairs = zip(days, clocks, strict=True)
         return [f"{day} {clock}" if day and clock else "" for day, clock in pairs]
 

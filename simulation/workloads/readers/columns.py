@@ -26,12 +26,12 @@ class Columns:
     def __init__(self, table: Table, options: ReadOptions) -> None:
         self.table = table
         self.by_role: dict[str, list[int]] = {}  # A row's value is in the first that has one.
-        self.joiners: dict[str, str] = {}  # for a role whose columns are parts of one value
+        self.templates: dict[str, str] = {}  # for a role whose columns are parts of one value
         self.given = {role: getattr(options, f"{role}_column") for role in MEANINGS}
 
     def label(self, role: str) -> str:
         labels = (self.table.labels[column] for column in self.by_role[role])
-        return (" and " if role in self.joiners else " or ").join(labels)
+        return (" and " if role in self.templates else " or ").join(labels)
 
     def free(self) -> list[int]:
         """Those that have no role yet, and that the user has not named."""

@@ -33,6 +33,8 @@ _CLOCK = re.compile(
     r"(\s+(?P<zone>[A-Z]{2,4}T|UTC)\b)?(\s*[(\[].*[)\]])?"
 )
 _NUMERIC = re.compile(r"(?:[A-Za-z]+,? )?(\d{1,4})([./年-]) ?(\d\d?)[./月-] ?(\d{1,4})[.日]?")
+_YEAR_DAY_MONTH = re.compile(r"\d{4}[./-](1[3-9]|2\d|3[01])[./-](0?[1-9]|1[0-2])")
+_SHORT_NAMED = re.compile(r"\d\d[ ./-][A-Za-z]{3,9}[ ./-]\d\d")
 # Spreadsheets and pandas give a time of day one of these dates.
 NO_DATE = re.compile(r"^(1899-12-3[01]|190[04]-01-01|1970-01-01|0?1/0?[01]/1900|12/30/1899)[T ]")
 _LOST_HOUR = re.compile(r"\d\d:\d\d[.,]\d+")
@@ -85,6 +87,7 @@ class Dates:
                 self._zones.add("UTC" if moment.tzinfo else "")
                 times[index] = (moment - (EPOCH_UTC if moment.tzinfo else EPOCH)) // MICROSECOND
         midnights = self._midnights({written.day for written in spelled.values()})
+        self._check_months([each.day for each in spelled.values() if midnights[each.day] is None])
         for index, (day, microseconds, zone) in spelled.items():
             if (midnight := midnights[day]) is not None:
                 self._zones.add(zone)
@@ -113,8 +116,22 @@ class Dates:
                 "read as the next day's. Set `earlier_time` if that is wrong."
             )
 
+    def _check_months(self, unread: list[str]) -> None:
+        """One such date is a slip, but with more the readable ones are wrong too."""
+        swapped = [day for day in unread if _YEAR_DAY_MONTH.fullmatch(day)]
+        if len(swapped) > 1:
+            raise BadFile(
+                f"{self._column} has dates such as {swapped[0]}, with the day before the month. "
+                "Write them as year, month and day."
+            )
+
     def _midnights(self, days: set[str]) -> dict[str, int | None]:
         self._settle_order({day for day in days if _open_to_order(day)})
+        # 16-Nov-23 is day-first wherever it is usual, but then it is not the 23 that changes.
+        named = set(filter(_SHORT_NAMED.fullmatch, days))
+        if not self._given and len({day[:-2] for day in named}) < len(named):
+            self._numeric |= named
+            raise self._which_order(["day-first", "year-first"])
         midnights: dict[str, int | None] = dict.fromkeys(days)
         for day in sorted(days):
             if parsed := _date(day, self._orders[0]):
@@ -199,7 +216,9 @@ def _date(text: str, order: str) -> date | None:
                 return date(int(year) + 2000 * (len(year) == 2), int(month), int(day))
         elif re.search(r"\d", text) and re.search(r"[A-Za-z]{3}", text):
             default = datetime.combine(UNDATED, time())
-            return parser.parse(text, default=default, ignoretz=True).date()
+            return parser.parse(
+                text, default=default, ignoretz=True, yearfirst=order == "year-first"
+            ).date()
     return None
 
 

@@ -50,13 +50,16 @@ def find_layout(table: Table, options: ReadOptions) -> tuple[Format, Columns]:
     # A list of ids has a length.
     usual["input"] = usual["input"] or columns.named("uncached") or token_ids[:1]
     for role, likely in usual.items():
-        columns.choose(role, likely, "" if columns.disagree(likely) else None)
+        left = [column for column in likely if column not in columns.by_role.get("input", ())]
+        columns.choose(role, left, "" if columns.disagree(left) else None)
 
     _choose_sharing(columns, token_ids)
     _choose_cached(columns)
     _choose_sessions(columns, format_)
-    for role in ("written", "uncached", "tool", "reasoning", "total", "media", "cache_hit", "wait"):
-        columns.take(role, _sums_first(table, columns.named(role)))
+    for role in ("written", "uncached", "tool", "reasoning", "total"):
+        columns.take(role, _counts(columns, role))
+    for role in ("media", "cache_hit", "wait"):
+        columns.take(role, columns.named(role))
     counts = [each for each in columns.named("count") if _holds_numbers(table, each)]
     columns.take("count", counts)  # so that they are not taken for times
     choose_times(columns, own.get("time"), asks=format_ is TABLE)
@@ -84,6 +87,12 @@ def _holds_numbers(table: Table, column: int) -> bool:
     return any(is_number(str(cell)[:100].rstrip("% ")) for cell in table.sample(column))
 
 
+def _counts(columns: Columns, role: str) -> list[int]:
+    """A setting, or the text of a model's reasoning, may be named like a count."""
+    table, named = columns.table, columns.named(role)
+    return _sums_first(table, [c for c in named if _holds_numbers(table, c) or not table.sample(c)])
+
+
 def _choose_sharing(columns: Columns, token_ids: list[int]) -> None:
     found = {role: columns.named(role) for role in ("hash_ids", "prefix_id", "prefix_tokens")}
     found["token_ids"] = token_ids
@@ -91,6 +100,9 @@ def _choose_sharing(columns: Columns, token_ids: list[int]) -> None:
         if all(found[role] for role in roles):
             columns.by_role |= {role: found[role][:1] for role in roles}
             return
+    if found["prefix_id"]:
+        label = columns.table.labels[found["prefix_id"][0]]
+        columns.table.warnings.append(f"{label} is not used: it needs a column prefix_tokens.")
 
 
 def _choose_cached(columns: Columns) -> None:
@@ -98,7 +110,7 @@ def _choose_cached(columns: Columns) -> None:
     counted = [c for c in columns.named("cache_hit") if (numbers_in(table.sample(c)) > 1).any()]
     maybe = [*columns.named("cached?"), *columns.named("prefix_tokens"), *counted]
     maybe = [column for column in maybe if _holds_numbers(table, column)]
-    likely = _sums_first(table, columns.named("cached"))
+    likely = _counts(columns, "cached")
     if maybe and not likely and not {"hash_ids", "token_ids"} & columns.by_role.keys():
         columns.choose("cached", maybe, f"{table.labels[maybe[0]]} may say how much was cached.")
     else:

@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 
 from simulation.workloads.readers.batch import Batch
 from simulation.workloads.readers.columns import Columns
-from simulation.workloads.readers.dates import NO_TIME
 from simulation.workloads.readers.numbers import numbers_in
 from simulation.workloads.readers.options import NO_COLUMN, ReadOptions
 from simulation.workloads.readers.outcome import Question
-from simulation.workloads.readers.table import NULLS
+from simulation.workloads.readers.table import NULLS, is_null
 
 UNMARKED = {*NULLS, "0", "false", "f", "no", "n", "miss", "disabled", "bypass", "text", "[]", "{}"}
 # By role: the option, what a marked row has, and what to ask.
@@ -53,7 +52,9 @@ class Marks:
         for column in self._columns.by_role.get("wait", ()):
             waits = _marked(batch, column)
             self._kept["wait"] += int(waits.sum())
-            untimed = waits & (batch.values.get("time", NO_TIME) == NO_TIME)
+            untimed = waits & (
+                list(map(is_null, batch.cells("time"))) if batch.has("time") else True
+            )
             if untimed.any() and (batch.has("time") or not self._options.time_column):
                 raise Question(
                     f"By {self._columns.table.labels[column]}, some requests have no arrival time "
@@ -87,4 +88,4 @@ def _is_mark(cell: Any) -> bool:
     text = str(cell).strip().lower()
     if "modality" in text or "_tokens" in text:  # as Gemini's [{"modality": "IMAGE", ...}]
         return bool(re.search(r"(image|audio|video|document)\b", text))
-    return text not in UNMARKED and not isinstance(cell, dict) and bool(numbers_in([cell]).all())
+    return text not in UNMARKED and bool(numbers_in([cell]).all())

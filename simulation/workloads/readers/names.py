@@ -25,7 +25,7 @@ _LENGTH = "(tokens?|toks|len|lens|length|tokens?count|tokenlength)"
 _OF_MANY = f"({'|'.join(MEAN | SUM)})?"
 _REQUESTS = "(model|api|llm)?(requests?|reqs?|calls?|invocations?|queries)"
 _NO_COUNT = {"cost", "costs", "price", "usd", "spend", "max", "limit", "budget", "remaining"}
-_MEDIA = {"image", "images", "img", "audio", "video", "videos", "modality", "multimodal"}
+_MEDIA = re.compile("(n|num)?(image|img|audio|video)s?(count|tokens)?|vision|modality|multimodal")
 _LEVELS = re.compile(
     r"[./]|(?<=usage)[_ ]|(?<=metadata)_|(?<=input)_(?=input)|(?<=output)_(?=output)"
 )
@@ -44,7 +44,8 @@ ROLES = {
     "cached": f".*cached?(read|hit|input|prompt|prefix|context|content)*{_LENGTH}{_OF_MANY}"
     f"|.*cacheread|.*{_LENGTH}cached",
     "cache_hit": "(is|was|response|from)?cached?(hit|status)?",
-    "cached?": ".*(cache|reuse|prefixhit)(?!.*(time|latency|ttl|ms$)).*",
+    "cached?": ".*(cache|reuse|prefixhit)(?!.*(time|latency|ttl|ms$)).*"
+    f"|.*(hit|shared|.prefix|system(prompt)?)({_LENGTH}|blocks)",
     "tool": f"tooluseprompt{_LENGTH}",
     "reasoning": f".*(reasoning|thoughts?|thinking)(output)?{_LENGTH}{_OF_MANY}"
     "|.*(output|tokens|details)reasoning",
@@ -57,12 +58,13 @@ ROLES = {
     "token_ids": "(input|prompt)(tok|token)?ids",
     "prefix_id": "prefixid",
     "prefix_tokens": f"prefix{_LENGTH}",
-    "session": ".*(session|conversation|conv|thread|chat|dialog|dialogue)(id|uuid|key)"
+    "session": "(?!.*parent).*(session|conversation|conv|thread|chat|dialog|dialogue)(id|uuid|key)"
     "|session|conversation",
-    "session?": "thread|chat|dialog|dialogue",
-    "count": f"(num|n|nb|no|number|count|total|sum)?(of)?{_REQUESTS}(count|cnt|total|sum)?",
+    "session?": "thread|chat|dialog|dialogue|conv|sid|.*(session|conversation)(name)?",
+    "count": f"(num|n|nb|no|number|count|total|sum)?(of)?{_REQUESTS}(count|cnt|total|sum|(?<=s))",
     "count?": "count|cnt|n|num|weight|freq|frequency|occurrences|rps|qps|rpm|hits"
-    f"|(successful|completed){_REQUESTS}|{_REQUESTS}per.*|requestrate",
+    f"|(successful|completed){_REQUESTS}|{_REQUESTS}(per|in(?!flight|queue)).*|requestrate"
+    "|(num|n)?(completions|samples|rows|records|events)|(sample|row|record|event)count",
     "wait": f"(delay|think(time)?){IN_UNIT}|after|dependson|waitfor",
     "time": f"({START}|timestamp|datetime|time|ts|requesttime|created(at)?){IN_UNIT}",
     "end": f"(bucket|window|period|interval)?end(time|ingat)?{IN_UNIT}",
@@ -92,7 +94,7 @@ def role_of(name: str) -> str | None:
     if said & _NO_COUNT:
         return None
     # Gemini lists the kinds of input under a name that OpenAI has for an object.
-    if said & _MEDIA or fits("prompttokensdetails|modalities", name):
+    if any(map(_MEDIA.fullmatch, said)) or fits("prompttokensdetails|modalities", name):
         return "media"
     if said & SHARE and fits(ROLES["cached?"], name):
         return "cached?"

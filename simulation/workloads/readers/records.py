@@ -217,4 +217,4 @@ def _paths(value: dict[str, Any], above: Path = ()) -> Iterator[Path]:
 def _at(value: Any, path: Path) -> Any:
     for key in path:
         value = value.get(key) if isinstance(value, dict) else None
-    return value
+    return None if type(value) is dict else value  # Its own fields are the columns.

@@ -81,13 +81,12 @@ class TableReader:
         return self._report(self._in_order(traffic, last_line))
 
     def _requests(self, batch: Batch) -> Traffic | None:
+        self.marks.check_waits(batch)
         self.usage.study(batch)
         if self.ends:
             batch.values["end"] = self.ends.read(batch)
         if self.clock:
             batch.values["time"] = self.clock.read(batch)
-        self.marks.check_waits(batch)
-        if self.clock:
             batch.skip(batch.values["time"] == NO_TIME, f"no usable time in {batch.label('time')}")
         if self.totals:
             self.totals.count(batch)
@@ -168,6 +167,13 @@ class TableReader:
         if not self.usage.reports_cached:
             traffic = replace(traffic, cached_tokens=None)
         ids, cached = traffic.session_id, traffic.cached_tokens
+        by_sessions = cached is None and traffic.hash_ids is None
+        if by_sessions and (share := sessions.share_of_turns_not_grown(traffic)) > 1 / 3:
+            self.table.warnings.append(
+                f"{share:.0%} of the later turns in {columns.label('session')} are no longer than "
+                "the turn before, so they share nothing with it. If a session's prompts do not "
+                "repeat its history, set `session_column` to none."
+            )
         return Reading(
             format=self.format.name,
             traffic=prefixes.renumbered(sessions.with_shared_prefixes(traffic)),

@@ -30,9 +30,11 @@ _OF_PERIODS = "bucket|period|window|interval|starting|hourly|daily"
 # Web servers and gateways give these names to how long a request took.
 _MAYBE_A_LATENCY = f"(request)?time{names.IN_UNIT}"
 _PARTS = {
-    "time": (":", "hour|hh?|hr", "min(ute)?", "sec(ond)?|ss"),
-    "date": ("-", "year", "month", "day"),
+    "time": ("hours?(ofday)?|hr|hh", "min(ute)?s?", "sec(ond)?s?|ss"),
+    "date": ("year", "month", "day"),
 }
+_TEMPLATES = {"time": {1: "{}:00", 2: "{}:{}", 3: "{}:{}:{}"}, "date": {3: "{}-{}-{}"}}
+_DOTTED_CLOCK = re.compile(r"[012]?\d\.[0-5]\d\.[0-5]\d([.,]\d+)?")
 
 
 def unix_units(value: float) -> list[str]:
@@ -92,8 +94,8 @@ def _in_order(sample: Sequence[Any]) -> bool:
 def is_of_periods(columns: Columns) -> bool:
     """Whether the rows seem to be of days or other stretches of time, as in a usage report."""
     times = columns.by_role.get("time", [])
-    if "time" in columns.joiners or not times:
-        return False
+    if "time" in columns.templates or not times:
+        return len(times) == 1  # hours alone
     name, sample = columns.table.names[times[0]], columns.table.sample(times[0])
     return _says(_OF_PERIODS, name) or (len(sample) > 1 and _kind(sample) == "day")
 
@@ -114,7 +116,12 @@ class _Chooser:
     def __init__(self, columns: Columns) -> None:
         self._columns, self._table = columns, columns.table
         self._names = self._table.names
-        self._kinds = [_kind(self._table.sample(each)) for each in range(len(self._names))]
+        samples = list(map(self._table.sample, range(len(self._names))))
+        self._kinds = list(map(_kind, samples))
+        for column in columns.named("time"):  # As Finns write it; alone, it would be a date.
+            is_dotted = all(_DOTTED_CLOCK.fullmatch(str(cell)) for cell in samples[column] or "?")
+            if is_dotted and set(self._free("day")) - {column}:
+                self._kinds[column] = "clock"
 
     def _free(self, *kinds: str | None) -> list[int]:
         return [each for each in self._columns.free() if self._kinds[each] in kinds]
@@ -130,53 +137,66 @@ class _Chooser:
 
     def _take_parts(self, role: str) -> bool:
         """Such as columns of hours, minutes and seconds."""
-        joiner, *patterns = _PARTS[role]
         parts: list[int] = []
-        for pattern in patterns:
-            found = [
-                c for c in self._columns.free() if names.fits(f"({pattern})s?", self._names[c])
-            ]
-            if len(found) != 1 or self._kinds[found[0]] not in ("number", None):
+        for pattern in _PARTS[role]:
+            found = [c for c in self._free("number", None) if names.fits(pattern, self._names[c])]
+            if len(found) != 1:
                 break
             parts += found
-        if len(parts) < (3 if role == "date" else 2):
-            return False
-        self._columns.take(role, parts)
-        self._columns.joiners[role] = joiner
-        return True
+        if template := _TEMPLATES[role].get(len(parts)):
+            self._columns.take(role, parts)
+            self._columns.templates[role] = template
+        return bool(template)
 
     def choose_time(self, asks: bool) -> None:
-        columns, kinds, sample = self._columns, self._kinds, self._table.sample
+        columns, kinds = self._columns, self._kinds
+        dated = self._arrivals("moment", "unix", "clock")
         named = [column for column in columns.named("time") if kinds[column] != "day"]
-        named = [column for column in named if sample(column)] or named
-        dated, days = self._arrivals("moment", "unix", "clock"), self._free("day")
-        unsure = [
-            column
-            for column in named
-            if names.fits(_MAYBE_A_LATENCY, self._names[column])
-            and (kinds[column] == "number" or (kinds[column] == "clock" and not days))
-            and ({*dated, *self._free("moment")} - {column} or self._is_latency(column))
-        ]
-        likely = [column for column in named if column not in unsure] or [
-            column
-            for column in dated
-            if column not in unsure
-            and (_in_order(sample(column)) or (kinds[column] == "clock" and days))
-        ]
+        named = [column for column in named if kinds[column]] or ([] if dated else named)
+        unsure = list(filter(self._may_be_latency, named))
+        if likely := [column for column in named if column not in unsure]:
+            # Such as the request's `logged_at`, beside an account's `created_at`.
+            others = [] if self._in_order(likely[0]) else set(dated) - set(named)
+            rivals = list(filter(self._in_order, others))
+        else:
+            days = self._free("day")
+            likely = [c for c in dated if self._in_order(c) or (kinds[c] == "clock" and days)]
+            likely = [column for column in likely if column not in unsure]
+            rivals = [column for column in unsure if not self._is_latency(column)]
         likely = [c for c in likely if names.fits(f"({names.START}).*", self._names[c])] or likely
         likely = [column for column in likely if kinds[column] != "clock"] or likely
-        rivals = [column for column in unsure if not self._is_latency(column)]
-        if likely and not columns.disagree(likely) and (not rivals or set(likely) <= set(named)):
+        if likely and not rivals and not columns.disagree(likely):
             columns.take("time", likely)
         elif likely or dated or unsure:
             doubt = f"{self._table.labels[unsure[0]]} may be a latency." if unsure else ""
             raise columns.question("time", doubt, [*likely, *dated, *unsure])
         elif not self._take_parts("time"):
-            others = [column for column in columns.free() if self._has_digits(column)]
-            if len(others) == 1 and others == days:
-                columns.take("time", days)
-            elif days or self._free("moment", "clock") or (asks and others):
-                raise columns.question("time", "", self._free("moment", "clock", "unix"))
+            self._choose_days_alone(asks)
+
+    def _choose_days_alone(self, asks: bool) -> None:
+        """A report may have a row for each day. In a log, another column may have the time."""
+        columns, days = self._columns, self._arrivals("day")
+        others = [column for column in columns.free() if self._has_digits(column)]
+        if "count" in columns.by_role or any(_says(_OF_PERIODS, self._names[c]) for c in days):
+            timelike = f"{_OF_TIME}|{_OF_PERIODS}|hour.*|min.*|slot"
+            others = [c for c in others if c in days or _says(timelike, self._names[c])]
+            others = [c for c in others if not _says(_NO_ARRIVAL, self._names[c])]
+        if len(days) == 1 and others == days:
+            columns.take("time", days)
+        elif self._free("day", "moment", "clock") or (
+            asks and any(map(self._has_digits, columns.free()))
+        ):
+            raise columns.question("time", "", self._free("day", "moment", "clock", "unix"))
+
+    def _in_order(self, column: int) -> bool:
+        return _in_order(self._table.sample(column))
+
+    def _may_be_latency(self, column: int) -> bool:
+        kind = self._kinds[column]
+        has_no_day = kind == "number" or (kind == "clock" and not self._free("day"))
+        others = {*self._arrivals("unix", "clock"), *self._free("moment")} - {column}
+        is_suspect = has_no_day and names.fits(_MAYBE_A_LATENCY, self._names[column])
+        return is_suspect and (bool(others) or self._is_latency(column))
 
     def _is_latency(self, column: int) -> bool:
         sample = self._table.sample(column)
@@ -192,7 +212,7 @@ class _Chooser:
     def choose_date(self, asks: bool) -> None:
         columns = self._columns
         time = columns.by_role["time"][0]
-        kind = "clock" if "time" in columns.joiners else self._kinds[time]
+        kind = "clock" if "time" in columns.templates else self._kinds[time]
         if kind == "day" and columns.given["date"] is None and self._arrivals("clock"):
             columns.take("date", columns.by_role.pop("time"))  # The user chose one of a pair.
             clocks = self._arrivals("clock")
