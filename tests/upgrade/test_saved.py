@@ -66,6 +66,14 @@ def test_requests_that_can_be_reproduced_are_the_releases(server, name):
     assert exported(server, name, "requests.csv") == rows(SAVED[name]["requests.csv"])
 
 
+def test_a_stored_workload_opens_as_it_was_read(server):
+    (upload,) = server.call("/api/v1/workloads/")[1]["results"]
+    figures = ("num_requests", "input_tokens", "duration_s", "cached_tokens", "num_sessions")
+    assert [upload[name] for name in figures] == [220, 46_090, 10.95, 0, 0]
+    for path in (f"/workloads/{upload['id']}/", f"/api/v1/workloads/{upload['id']}/stand-in/"):
+        assert server.call(path)[0] == 200, path
+
+
 def test_the_upgrade_stores_them_once(server):
     assert server.output.count("Storing the requests") == 4
     stored = """SELECT count(data) FROM simulation_details d

@@ -108,8 +108,10 @@ def with_named_prefixes(traffic: Traffic, names: Sequence[Any], tokens: Integers
     return replace(traffic, prefix_id=ids, prefix_tokens=shared)
 
 
-def session_ids(names: Sequence[Any]) -> Integers:
-    return np.where([is_null(name) for name in names], NO_SESSION, _numbered(list(names)))
+def session_ids(cells: Sequence[Any]) -> Integers:
+    names = list(map(str, cells))
+    ids = {name: NO_SESSION if is_null(name) else _number(name) for name in set(names)}
+    return np.array([ids[name] for name in names], np.int64)
 
 
 def renumbered(traffic: Traffic) -> Traffic:

@@ -182,10 +182,10 @@ def _add_shape(shape: dict[str, Any], value: dict[str, Any], depth: int) -> None
 def _has_shape(value: dict[str, Any], shape: dict[str, Any], depth: int) -> bool:
     if not value.keys() <= shape.keys():
         return False
-    for key, inner in value.items():
-        if type(inner) is dict and depth and not _has_shape(inner, shape[key], depth - 1):
-            return False
-    return True
+    if not depth or dict not in map(type, value.values()):
+        return True
+    inner = ((each, shape[key]) for key, each in value.items() if type(each) is dict)
+    return all(_has_shape(each, below, depth - 1) for each, below in inner)
 
 
 def _items(document: Any, options: ReadOptions) -> list[Any] | None:
