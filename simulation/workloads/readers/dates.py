@@ -34,6 +34,7 @@ _CLOCK = re.compile(
 )
 _NUMERIC = re.compile(r"(?:[A-Za-z]+,? )?(\d{1,4})([./年-]) ?(\d\d?)[./月-] ?(\d{1,4})[.日]?")
 _YEAR_DAY_MONTH = re.compile(r"\d{4}[./-](1[3-9]|2\d|3[01])[./-](0?[1-9]|1[0-2])")
+_MONTH = re.compile("jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
 _SHORT_NAMED = re.compile(r"\d\d[ ./-][A-Za-z]{3,9}[ ./-]\d\d")
 # Spreadsheets and pandas give a time of day one of these dates.
 NO_DATE = re.compile(r"^(1899-12-3[01]|190[04]-01-01|1970-01-01|0?1/0?[01]/1900|12/30/1899)[T ]")
@@ -214,7 +215,7 @@ def _date(text: str, order: str) -> date | None:
             year, month, day = (parts[i] for i in ORDERS["year-first" if found[1][2:] else order])
             if len(year) in (2, 4):
                 return date(int(year) + 2000 * (len(year) == 2), int(month), int(day))
-        elif re.search(r"\d", text) and re.search(r"[A-Za-z]{3}", text):
+        elif re.search(r"\d", text) and _MONTH.search(text):
             default = datetime.combine(UNDATED, time())
             return parser.parse(
                 text, default=default, ignoretz=True, yearfirst=order == "year-first"

@@ -26,6 +26,7 @@ _OF_MANY = f"({'|'.join(MEAN | SUM)})?"
 _REQUESTS = "(model|api|llm)?(requests?|reqs?|calls?|invocations?|queries)"
 _NO_COUNT = {"cost", "costs", "price", "usd", "spend", "max", "limit", "budget", "remaining"}
 _MEDIA = re.compile("(n|num)?(image|img|audio|video)s?(count|tokens)?|vision|modality|multimodal")
+_OF_TOKENS = re.compile("tok|len|[io]sl|count|usage|cache", re.IGNORECASE)
 _LEVELS = re.compile(
     r"[./]|(?<=usage)[_ ]|(?<=metadata)_|(?<=input)_(?=input)|(?<=output)_(?=output)"
 )
@@ -105,9 +106,10 @@ def role_of(name: str) -> str | None:
 
 def is_header(cells: Sequence[Any], options: ReadOptions) -> bool:
     names = [cell[:200] for cell in cells[:1000] if isinstance(cell, str) and not cell.isdigit()]
+    likely = list(filter(_OF_TOKENS.search, names))  # Every cell of a file's head comes here.
     wanted = ({"input", "uncached"}, options.input_column), ({"output"}, options.output_column)
     return all(
-        any(role_of(name) in roles or (given and key(name) == key(given)) for name in names)
+        any(role_of(name) in roles for name in likely) or (given and key(given) in map(key, names))
         for roles, given in wanted
     )
 

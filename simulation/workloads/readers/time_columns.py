@@ -153,13 +153,20 @@ class _Chooser:
         dated = self._arrivals("moment", "unix", "clock")
         named = [column for column in columns.named("time") if kinds[column] != "day"]
         named = [column for column in named if kinds[column]] or ([] if dated else named)
-        unsure = list(filter(self._may_be_latency, named))
+        undated = ("number",) if (days := self._free("day")) else ("number", "clock")
+        times = {*dated, *self._free("moment")}
+        unsure = [
+            column
+            for column in named
+            if kinds[column] in undated
+            and names.fits(_MAYBE_A_LATENCY, self._names[column])
+            and (times - {column} or self._is_latency(column))
+        ]
         if likely := [column for column in named if column not in unsure]:
             # Such as the request's `logged_at`, beside an account's `created_at`.
             others = [] if self._in_order(likely[0]) else set(dated) - set(named)
             rivals = list(filter(self._in_order, others))
         else:
-            days = self._free("day")
             likely = [c for c in dated if self._in_order(c) or (kinds[c] == "clock" and days)]
             likely = [column for column in likely if column not in unsure]
             rivals = [column for column in unsure if not self._is_latency(column)]
@@ -190,13 +197,6 @@ class _Chooser:
 
     def _in_order(self, column: int) -> bool:
         return _in_order(self._table.sample(column))
-
-    def _may_be_latency(self, column: int) -> bool:
-        kind = self._kinds[column]
-        has_no_day = kind == "number" or (kind == "clock" and not self._free("day"))
-        others = {*self._arrivals("unix", "clock"), *self._free("moment")} - {column}
-        is_suspect = has_no_day and names.fits(_MAYBE_A_LATENCY, self._names[column])
-        return is_suspect and (bool(others) or self._is_latency(column))
 
     def _is_latency(self, column: int) -> bool:
         sample = self._table.sample(column)
