@@ -32,7 +32,7 @@ def answered(db):
         sizes = traces.values_list("model__name", "tensor_parallel_size")
         for (model, size), backend, cache in product(sizes, engine.backends, ("auto", engine.fp8)):
             chosen = {"attention_backend": backend, "engine_args": {"kv_cache_dtype": cache}}
-            chosen |= {"engine": engine.name, "tensor_parallel_size": size, "sampling": "greedy"}
+            chosen |= {"engine": engine.name, "tensor_parallel_size": size}
             with suppress(CannotAnswer):
                 yield resolve(Config(model=model, gpu=gpu.name, **chosen))
 
@@ -124,7 +124,7 @@ def with_images():
         },
     )
     model.save()
-    return resolve(Config(model=model.name, gpu="H100-SXM", engine="sglang", sampling="greedy"))
+    return resolve(Config(model=model.name, gpu="H100-SXM", engine="sglang"))
 
 
 def test_sglang_starts_every_shipped_models_command_as_predicted(answered, folder_of):
