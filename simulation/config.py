@@ -133,3 +133,10 @@ def refuse_inside_engine_args(given: Any) -> None:
     for key in given if isinstance(given, dict) else ():
         if key in Config.model_fields:
             raise ValueError(f"{key} goes beside engine_args, not inside it.")
+
+
+def setting_in_words(name: str, value: Any) -> str:
+    """Such as "enforce_eager=true". Of an object, each key."""
+    if isinstance(value, dict):
+        return " ".join(setting_in_words(*pair) for pair in value.items()) or f"{name}={{}}"
+    return f"{name}={str(value).lower() if isinstance(value, bool) else value}"

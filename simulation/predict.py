@@ -81,6 +81,7 @@ class Prediction:
             "config": deployment.config.model_dump(mode="json"),
             "source": self.report.source,
             "host_cpu": deployment.costing.host_cpu,
+            "sampler": deployment.trace.sampler(deployment.config.sampling_name),
             **self.figures,
             "num_gpu_blocks": deployment.settings.num_gpu_blocks,
             "bottleneck": limited._bottleneck(),

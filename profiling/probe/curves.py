@@ -62,9 +62,9 @@ def sweep(
 ) -> dict[int, Point]:
     """Measure sizes above `covered` and up to `limit`. `measure` gives None for a lost point."""
     points: dict[int, Point] = {}
-    for size in _ends(limit, covered):
-        if point := measure(size):
-            points[size] = point
+    for end in _ends(limit, covered):
+        if point := measure(end):
+            points[end] = point
     gaps = [(-math.inf, low, high) for low, high in pairwise(points)]
     while gaps and len(points) < most:
         _, low, high = heapq.heappop(gaps)

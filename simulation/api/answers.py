@@ -85,6 +85,7 @@ class Outcome(BaseModel):
     config: Config | None = None
     source: Source | None = None
     host_cpu: str | None = Field(None, description="The CPU whose host costs it assumes.")
+    sampler: str | None = Field(None, description="What `sampling` came to, such as greedy.")
     metrics: Metrics | None = None
     steady_metrics: Metrics | None = Field(None, description=STEADY)
     meets_slo: bool | None = Field(None, description="Null with no SLO. Never true if overloaded.")

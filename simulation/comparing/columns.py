@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from profiling.latency.engines import release
-from simulation.config import Config
+from simulation.config import Config, setting_in_words
 from simulation.models import Comparison
 from simulation.slo import judged
 
@@ -83,8 +83,4 @@ def _describe(config: Config, result: dict[str, Any]) -> dict[str, str]:
     }
     changed = config.model_dump(exclude_defaults=True, exclude={*words, "engine_version"})
     changed |= changed.pop("engine_args", {})
-    return words | {name: _setting(name, value) for name, value in changed.items()}
-
-
-def _setting(name: str, value: Any) -> str:
-    return f"{name}={str(value).lower() if isinstance(value, bool) else value}"
+    return words | {name: setting_in_words(name, value) for name, value in changed.items()}

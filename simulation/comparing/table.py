@@ -1,12 +1,13 @@
 """The comparison's table, and what it adds up to in words."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
 from profiling.latency.engines import release
+from profiling.probe.samplers import GREEDY
 from simulation.comparing.columns import Column
 from simulation.core.metrics import STATISTICS
 from simulation.slo import METRICS, Slo, band
@@ -211,15 +212,23 @@ def _slo_finding(ran: Sequence[Column], slo: Slo) -> str:
     return text
 
 
+def _sampling(result: Mapping[str, Any]) -> str:
+    """A result that an earlier release stored names its sampler in its config."""
+    sampler = result.get("sampler") or result["config"]["sampling"]
+    return (
+        "sampling greedily" if sampler == GREEDY else f"sampling with {sampler.replace('+', ' + ')}"
+    )
+
+
 def assumptions(ran: Sequence[Column]) -> list[str]:
-    """Where the times are taken, and on which host. If they differ, each names its columns."""
+    """The sampler, where the times are taken, and the host. Each that differs names its columns."""
     seen = {"engine": "at the engine, without HTTP", "http": "by an HTTP client"}
     groups: dict[str, list[Column]] = {}
     for column in ran:
         config = column.result["config"]
         text = (
             f"{release(config['engine'], config['engine_version'])}, "
-            f"timed {seen[config['front_end']]}, "
+            f"{_sampling(column.result)}, timed {seen[config['front_end']]}, "
             f"on a host with the CPU {column.result['host_cpu']}."
         )
         groups.setdefault(text, []).append(column)

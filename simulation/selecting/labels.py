@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from profiling.latency.engines import release
+from simulation.config import setting_in_words
 
 Json = dict[str, Any]
 
@@ -25,7 +26,7 @@ class Labels:
         self._varied = [
             name
             for name, values in axes.items()
-            if name not in (*ALWAYS, "engine_args") and len(set(values)) > 1
+            if name not in (*ALWAYS, "engine_args") and len(set(map(repr, values))) > 1
         ]
         self._has_replicas = "replicas" in space
         self._has_engines = len(set(space.get("engine", ()))) > 1
@@ -41,7 +42,7 @@ class Labels:
     def settings(self, config: Json) -> str:
         values = config | config["engine_args"]
         words = [
-            values[name] if name == "model" else f"{name}={str(values[name]).lower()}"
+            values[name] if name == "model" else setting_in_words(name, values[name])
             for name in self._varied
             if name in values
         ]

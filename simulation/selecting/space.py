@@ -133,7 +133,7 @@ def _count(axes: Axes) -> int:
 
 
 def _distinct(axes: Axes) -> Axes:
-    return {name: list(dict.fromkeys(values)) for name, values in axes.items()}
+    return {name: list({repr(v): v for v in values}.values()) for name, values in axes.items()}
 
 
 def _known(table: Any, name: str, field: str) -> Any:

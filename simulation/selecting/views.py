@@ -51,7 +51,7 @@ def _page(request: HttpRequest, spec: dict[str, Any], shown: Selection | None) -
         "engines": ENGINES.values(),
         "router": ROUTERS,
         "kv_cache_dtype": KV_CACHE_DTYPES,
-        "front_end": ("engine", "http"),
+        "front_end": ("http", "engine"),
         "metrics": METRICS,
         "objectives": OBJECTIVES,
     }

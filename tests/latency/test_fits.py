@@ -24,6 +24,14 @@ def test_a_staircase_is_followed_and_its_gaps_are_straight_lines():
     assert steps.ms(np.array([0.0, 64, 128, 129, 193])).tolist() == [0, 1, 1, 2, 3]
 
 
+def test_no_line_joins_aligned_sizes_to_others():
+    pairs = [(1023, 5.0), (1024, 1.0), (2047, 10.0), (2048, 2.0), (4095, 20.0), (4096, 4.0)]
+    points = [{"at": {"tokens": size}, "median_ms": ms} for size, ms in pairs]
+    both = Curve(Subject.model_validate(LINEAR), points, H100, alignment=4)
+    assert both.ms(np.array([1535.0, 1536, 8192, 8193])) == pytest.approx([7.5, 1.5, 8, 40], 0.1)
+    assert both.held_out_error == pytest.approx(0)
+
+
 def test_repeated_points_are_pooled_so_that_one_bad_run_does_not_count():
     assert curve([(1, 1.0), (1, 9.0), (1, 1.1)]).ms(np.array([1.0])) == [1.1]
 

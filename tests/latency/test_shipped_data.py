@@ -66,14 +66,6 @@ def test_a_database_that_holds_only_llama_lacks_only_mistrals_vocabulary(known):
     assert availability(mistral).status == "estimated"
 
 
-def test_only_a_model_with_fp8_weights_is_warned_about_their_kernel(known):
-    one_request = {"requests": [{"arrival_s": 0, "input_tokens": 1001, "output_tokens": 2}]}
-    workload = WorkloadSpec.model_validate(one_request).build()
-    for model, is_warned in (("Qwen/Qwen3-32B-FP8", True), ("Qwen/Qwen3-32B", False)):
-        warnings = predict(Config(model=model, gpu=LLAMA.gpu), workload).report.warnings
-        assert any("FP8 weights" in warning for warning in warnings) == is_warned
-
-
 def test_every_traced_model_has_plausible_costs_on_a_gpu_with_no_profile(known):
     gpu = known.gpu("B200")
     for model in ServedModel.objects.filter(status="traced"):

@@ -25,6 +25,9 @@ def main(folder):
         for entry in operations
         if entry["signature"]["axis"] == "host"
     ]
+    [sample] = (task for task in tasks if task["stage"] == "sample")
+    signature = {**sample["signature"], "attrs": {"sampling": "temperature+top_p"}}
+    tasks.append({**sample, "stage": "sample with top_p", "signature": signature})
     with host_bench.running(tasks, TINY, worker_cls="tests.probe.idle_worker.IdleWorker") as bench:
         sweeps = {task["stage"]: vars(s) for task, s in zip(tasks, bench.sweeps(), strict=True)}
         (folder / "sweeps.json").write_text(json.dumps(sweeps))

@@ -20,7 +20,7 @@ def seen(tmp_path_factory):
 
 def test_every_phase_of_a_step_and_a_request_gets_valid_points(seen):
     sweeps = seen["sweeps"]
-    for phase in (*host_points.STEP_PHASES, "submit", "admit", "http_in"):
+    for phase in (*host_points.STEP_PHASES, "sample with top_p", "submit", "admit", "http_in"):
         assert sweeps[phase]["points"], phase
     for point in (point for sweep in sweeps.values() for point in sweep["points"]):
         formats.parse(formats.HostAt, formats.parse(formats.Point, point).at)

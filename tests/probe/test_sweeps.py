@@ -1,8 +1,10 @@
 from itertools import islice
 
 import numpy as np
+import pytest
 
 from profiling.probe import batches, curves, shares
+from profiling.probe.bench import CurveBench
 
 LIMITS = {"tokens": 16384, "requests": 1024, "context": 131072}
 
@@ -80,3 +82,24 @@ def test_host_tasks_share_an_engine_for_each_model_and_backend():
         task("host_launch", "b", attention_backend="X"),
     ]
     assert shares.deal(tasks, 2) == [[[tasks[1], tasks[0]], [tasks[2]]], [[tasks[3]]]]
+
+
+def test_a_sweep_chooses_only_sizes_that_were_foreseen():
+    assert set(sweep(lambda size: 1 + size % 7)) <= set(curves.candidates(16384))
+
+
+@pytest.mark.parametrize("multiple", [1, 4, 16])
+def test_a_product_is_measured_on_both_sides_of_the_alignment_that_it_needs(multiple):
+    class Product(CurveBench):
+        def call_at(self, size):
+            return size
+
+        def time(self, size, hot):
+            return {"median_ms": (100 + size) * (5 if size % multiple else 1)}
+
+    found = Product({"signature": {"axis": "tokens"}, "limits": LIMITS}).sweep()
+    assert found.facts == ({"alignment": multiple} if multiple > 1 else {})
+    sizes = np.array([point["at"]["tokens"] for point in found.points])
+    for kind in {True, multiple == 1}:
+        own = sizes[((sizes % multiple == 0) == kind) & (sizes > 16)]
+        assert own[-1] >= 16383 and max(own[1:] / own[:-1]) < 2.1

@@ -80,3 +80,14 @@ def test_a_cache_that_the_probe_cannot_build_is_refused_by_name(trace, shared):
     config = json.loads((shared / "models/deepseek-ai--DeepSeek-V2-Lite.json").read_text())
     with pytest.raises(ProbeError, match="MLAAttentionSpec"):
         trace(config)
+
+
+def test_block_fp8_is_traced_as_products_that_name_no_kernel(trace):
+    block = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    plain, fp8 = trace(MIXTRAL), trace({**MIXTRAL, "quantization_config": block})
+    products = entries(fp8, "quantized_linear")
+    assert [e["signature"]["dims"] for e in products] == [
+        e["signature"]["dims"] for e in entries(plain, "linear")[:2]
+    ]
+    assert {e["signature"]["attrs"]["weight_format"] for e in products} == {"fp8_block"}
+    assert "cutlass" not in json.dumps(fp8["operations"])

@@ -21,7 +21,8 @@ class Command(AskingCommand):
         yield f"{config['model']} on {gpus} x {config['gpu']}, {config['attention_backend']}"
         yield (
             f"Source: {answer['source']}. Assumes {config['engine']} {config['engine_version']}, "
-            f"front end {config['front_end']}, host CPU {answer['host_cpu']}.\n"
+            f"front end {config['front_end']}, sampler {answer['sampler']}, "
+            f"host CPU {answer['host_cpu']}.\n"
         )
         yield from _table(answer["metrics"], answer.get("measured", {}))
         if steady := answer.get("steady_metrics"):

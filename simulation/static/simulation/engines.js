@@ -1,6 +1,6 @@
 // What a configuration's engine decides: its defaults, and what carries over to another engine.
 
-import { page } from "./fields.js";
+import { asText, page } from "./fields.js";
 
 const OWN_KEYS = ["attention_backend", "engine_version", "host_cpu", "engine_args"];
 const SHOWN_KEYS = ["front_end", "sampling", "router", "host_cpu"];
@@ -30,5 +30,5 @@ export function unusualSettings(config) {
   const usual = { ...defaults, ...defaults.engine_args };
   return [...SHOWN_KEYS.map((key) => [key, config[key]]), ...Object.entries(config.engine_args ?? {})]
     .filter(([key, value]) => (value ?? usual[key]) !== usual[key])
-    .map(([key, value]) => `${key}=${value}`);
+    .map(([key, value]) => `${key}=${asText(value)}`);
 }

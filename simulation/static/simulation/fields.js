@@ -26,14 +26,17 @@ export function valueOf(control) {
   if (control.type === "checkbox") return control.checked;
   const text = control.value.trim();
   if (!text) return undefined;
+  if ("json" in control.dataset && text.startsWith("{")) return JSON.parse(text);
   const numeric = control.inputMode || "number" in control.dataset;
   return numeric && Number.isFinite(Number(text)) ? Number(text) : text;
 }
 
+export const asText = (value) => (typeof value === "object" ? JSON.stringify(value) : String(value));
+
 /** `field` is the path by which the API's errors name this control. */
 export function show(control, value, field) {
   control.dataset.field = field;
-  const text = typeof value === "object" ? "" : String(value ?? "");
+  const text = "json" in control.dataset ? asText(value) : typeof value === "object" ? "" : String(value ?? "");
   if (control.type === "checkbox") control.checked = value;
   else if (control.options && ![...control.options].some((option) => option.value === text)) {
     control.add(new Option(text, text, false, true));
