@@ -16,7 +16,7 @@ import django
 MODEL = "meta-llama/Meta-Llama-3.1-8B"
 SLO = {"ttft_ms": {"p99": 500}, "tpot_ms": {"p99": 30}}
 CASES = {
-    "500 candidates, 2,000 requests": {
+    "500 candidates, sustained traffic": {
         "space": {
             "model": [MODEL],
             "gpu": ["H100-SXM", "H200-SXM"],
@@ -28,7 +28,7 @@ CASES = {
                 "max_num_seqs": [32, 64, 128, 256, 1024],
             },
         },
-        "workload": {"synthetic": {"preset": "chat", "num_requests": 2000, "rate": 40}},
+        "workload": {"synthetic": {"preset": "chat", "rate": 40}},
     },
     "256 replicas, 500,000 requests": {
         "space": {

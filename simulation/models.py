@@ -104,7 +104,7 @@ class Simulation(Work):
     def compute(self, progress: Progress | None = None) -> dict[str, Any]:
         spec = SimulationSpec.model_validate(self.spec)
         ensure_traces([spec.config])
-        prediction = predict(spec.config, spec.workload.demand(), progress=progress)
+        prediction = predict(spec.config, spec.workload.demand(), slo=spec.slo, progress=progress)
         result = prediction.as_json() | prediction.verdicts(spec.slo)
         result["warnings"] += spec.workload.warnings()
         if measured := spec.workload.measured():

@@ -31,6 +31,7 @@ MOST_EFFORT = 20_000_000_000
 BAND_REPLICAS = 16
 HOST_BOUND = 0.25
 LEAST_USUAL_CHUNK = 2048
+NO_SLO = Slo()
 
 Progress = Callable[[float], None]
 Demand = Workload | Sustained  # These very requests, or traffic that goes on.
@@ -124,21 +125,25 @@ def predict(
     config: Config,
     workload: Demand,
     *,
+    slo: Slo = NO_SLO,
     progress: Progress | None = None,
     log_steps: bool = False,
 ) -> Prediction:
     """Raises CannotAnswer if the configuration would not start, or the database lacks its costs.
 
     `progress` is called with the fraction done, and may raise to cancel. `log_steps` applies to
-    given requests, and not to a steady state.
+    given requests, and not to a steady state. That is run longer if it comes close to `slo`.
     """
-    return predict_deployment(resolve(config), workload, progress=progress, log_steps=log_steps)
+    return predict_deployment(
+        resolve(config), workload, slo=slo, progress=progress, log_steps=log_steps
+    )
 
 
 def predict_deployment(
     deployment: Deployment,
     workload: Demand,
     *,
+    slo: Slo = NO_SLO,
     progress: Progress | None = None,
     log_steps: bool = False,
     with_band: bool = True,
@@ -151,11 +156,11 @@ def predict_deployment(
     if isinstance(workload, Workload):
         prediction = _as_given(deployment, workload, progress, log_steps)
     elif workload.requests is None:
-        prediction = _steady(deployment, workload, progress, is_enough)
+        prediction = _steady(deployment, workload, slo, progress, is_enough)
     else:
         first, second = (progress and partial(_half, progress, half) for half in (0, 1))
         given = _as_given(deployment, workload.requests, first, log_steps)
-        sustained = _steady(deployment, workload, second, is_enough)
+        sustained = _steady(deployment, workload, slo, second, is_enough)
         verdict = {"overloaded": sustained.metrics["overloaded"]}
         prediction = replace(given, metrics=given.metrics | verdict, sustained=sustained)
     return add_band(prediction, progress and (lambda _: progress(1.0))) if with_band else prediction
@@ -180,11 +185,12 @@ def _as_given(
 def _steady(
     deployment: Deployment,
     traffic: Sustained,
+    slo: Slo,
     progress: Progress | None,
     is_enough: steady.IsEnough | None,
 ) -> Prediction:
     _refuse_too_much(deployment.config, traffic)
-    state = fleet_of(deployment, traffic, progress and _open_ended(progress)).settle(is_enough)
+    state = fleet_of(deployment, traffic, progress and _open_ended(progress)).settle(slo, is_enough)
     run, metrics = state.last, state.metrics | {"error_band": None}
     report = _report(deployment, run.result)
     return Prediction(deployment, run.workload, run.result, report, metrics, state=state)
@@ -287,6 +293,11 @@ def least_effort(config: Config, demand: Demand) -> int:
     given = least_effort(config, demand.requests) if demand.requests else 0
     size = steady.first_size(demand, config.replicas, config.router)
     return given + round(size * effort(config, demand.sample).mean())
+
+
+def num_requests(demand: Demand) -> int:
+    """About how many a prediction holds in memory."""
+    return len(demand if isinstance(demand, Workload) else demand.requests or demand.sample)
 
 
 def is_quick(configs: list[Config], workload: Demand) -> bool:

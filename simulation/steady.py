@@ -18,7 +18,7 @@ from simulation.core.settings import Settings
 from simulation.core.simulator import Progress, simulate
 from simulation.core.workload import Workload
 from simulation.diagnosis import has_growing_queue
-from simulation.slo import Slo
+from simulation.slo import Slo, band
 from simulation.workloads.limits import MAX_REQUESTS, MAX_TOTAL_OUTPUT_TOKENS
 from simulation.workloads.sustained import Sustained
 from simulation.workloads.synthetic import mean_length
@@ -32,7 +32,8 @@ STEP_WORK, REQUEST_WORK = 7, 90
 FIRST_WORK, FIRST_REQUESTS = 1_200_000, (400, 4000)
 MOST_WORK = 20_000_000  # Of a run that is made longer only to be more precise.
 BATCHES, STANDARD_ERRORS = 8, 1.65  # One side of the interval holds 19 times in 20.
-PRECISE = 0.09  # The draw error at which percentiles are stable.
+# The draw errors at which percentiles are stable, and good enough for a bound that is close.
+STABLE, PRECISE = 0.15, 0.07
 CALM_LOAD = 0.85  # Of the capacity.
 ROOMY = 1 / 3  # A batch and a cache that are never fuller than this are far from capacity.
 LEAST_GROWTH = 0.005  # Of the backlog, for each request that arrives.
@@ -95,7 +96,7 @@ class Stretch:
 
     @property
     def is_stable(self) -> bool:
-        return self.growth < LEAST_GROWTH and max(self.draw_error.values()) <= PRECISE
+        return self.growth < LEAST_GROWTH and max(self.draw_error.values()) <= STABLE
 
     @property
     def closed_loop_rate(self) -> float:
@@ -121,7 +122,17 @@ class SteadyState:
     @property
     def wide_error(self) -> dict[str, float]:
         """So wide that a longer run would not leave it."""
-        return {name: 2 * error + PRECISE for name, error in self.draw_error.items()}
+        return {name: 2 * error + 0.1 for name, error in self.draw_error.items()}
+
+    def excess(self, slo: Slo) -> float:
+        """The draw error over the one that is wanted, which is less where the SLO hangs on it."""
+        is_close = self.metrics["completed"] and (
+            slo.ratio(self.metrics, self.wide_error, -1)
+            <= 1
+            < slo.ratio(self.metrics, self.wide_error, 1)
+        )
+        bounded = [band(self.draw_error, metric) for metric, _, _ in slo.bounds() if is_close]
+        return max(max(self.draw_error.values()) / STABLE, max(bounded, default=0) / PRECISE)
 
     def surely_misses(self, slo: Slo) -> bool:
         return self.metrics["rejected"] > 0 or slo.ratio(self.metrics, self.wide_error, -1) > 1
@@ -146,7 +157,7 @@ class Fleet:
         """The replicas that stand for all."""
         return stand_ins(self.traffic, self.replicas, self.router)
 
-    def settle(self, is_enough: IsEnough | None = None) -> SteadyState:
+    def settle(self, slo: Slo, is_enough: IsEnough | None = None) -> SteadyState:
         """Run ever longer stretches, until the percentiles are stable or the queue surely grows.
 
         `is_enough` may stop it sooner. Raises BadInput if the traffic is too heavy to simulate.
@@ -164,14 +175,15 @@ class Fleet:
                 continue
             if state.metrics["overloaded"]:
                 return state
-            is_calm, longer = self._is_calm(run), self._affordable(run)
-            if is_calm and run.is_stable:
+            is_calm = self._is_calm(run)
+            longer = self._affordable(run, is_calm)
+            if is_calm and run.is_stable and state.excess(slo) <= 1:
                 return state
             is_told = is_enough and run.growth < LEAST_GROWTH and is_enough(state, is_calm)
             if is_told or longer < 1.5 * size:
                 return state if run.is_stable else self._judged(state)
             if is_calm:  # The error is itself uncertain, so it is approached in steps.
-                factor = min(max(1.2 * (max(run.draw_error.values()) / PRECISE) ** 2, 2), 4)
+                factor = min(max(state.excess(slo) ** 2, 2), 4)
                 longer = longer if 1.5 * factor * size > longer else round(factor * size)
             size, shortest = longer, state.shortest
 
@@ -189,8 +201,10 @@ class Fleet:
             return True
         return self.traffic.rate < CALM_LOAD * self.capacity()
 
-    def _affordable(self, run: Stretch) -> int:
-        return min(len(run.workload) * MOST_WORK // _work(run.result), _most_size(self.traffic))
+    def _affordable(self, run: Stretch, is_calm: bool) -> int:
+        is_mild = is_calm and max(run.draw_error.values()) < 2 * STABLE
+        work = MOST_WORK // 3 if is_mild else MOST_WORK
+        return min(len(run.workload) * work // _work(run.result), _most_size(self.traffic))
 
     def again(self, run: Stretch, costs: StepCosts) -> Stretch:
         """The same requests at other costs."""

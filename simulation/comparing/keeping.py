@@ -38,11 +38,12 @@ def _reproduced(comparison: Comparison, index: int) -> bytes | None:
     if "metrics" not in then:
         return None
     try:
-        workload = comparison.parsed_spec().workload.demand()
+        spec = comparison.parsed_spec()
+        workload = spec.workload.demand()
         if isinstance(workload, Sustained):
             workload = workload.requests or workload
         config = Config.model_validate(then["config"])  # With the defaults that it had.
-        now = predict_deployment(resolve(config), workload, with_band=False)
+        now = predict_deployment(resolve(config), workload, slo=spec.slo, with_band=False)
     except REFUSALS:
         return None
     old, new = (

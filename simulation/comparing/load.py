@@ -133,7 +133,9 @@ class Sweep:
 
     def _predict(self, demand: Demand) -> Prediction:
         options: dict[str, Any] = {"progress": self._progress, "is_enough": self._is_certain}
-        return predict_deployment(self._deployment, demand, with_band=False, **options)
+        return predict_deployment(
+            self._deployment, demand, slo=self._slo, with_band=False, **options
+        )
 
     def _is_certain(self, state: SteadyState, is_calm: bool) -> bool:
         surely_meets = self._slo.ratio(state.metrics, state.wide_error, 1) <= 1

@@ -1,5 +1,7 @@
 """Runs a comparison."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,13 +9,25 @@ import numpy as np
 from dooly_web.errors import describe
 from profiling.latency.errors import CannotAnswer
 from simulation.comparing.details import details_of
-from simulation.predict import REQUEST_COLUMNS, Prediction, Progress, ensure_traces, predict
+from simulation.config import Config
+from simulation.deployment import Deployment, resolve
+from simulation.predict import (
+    REQUEST_COLUMNS,
+    Prediction,
+    Progress,
+    ensure_traces,
+    num_requests,
+    predict_deployment,
+)
 from simulation.slo import judged
 from simulation.specs import ComparisonSpec
+from simulation.threads import run_all, thread_count
 
 # The points of a distribution's curve: every percent, and finer in the tail.
 PERCENTILES = [*range(100), 99.5, 99.9, 100]
 TIMELINE_POINTS = 256
+
+Outcome = tuple[dict[str, Any], dict[str, Any] | None, bytes | None]  # Result, plot and details.
 
 
 def compare(
@@ -25,26 +39,30 @@ def compare(
     """
     workload = spec.workload.demand()
     ensure_traces(spec.configs)
-    results: list[dict[str, Any]] = []
-    plots: list[dict[str, Any] | None] = []
 
-    def report(fraction: float) -> None:
-        if progress:
-            progress((len(results) + fraction) / len(spec.configs))
-
-    for config in spec.configs:
-        report(0)
+    def task(config: Config) -> Callable[[Progress], Outcome]:
+        """Reads the database now, so that the task does not."""
         try:
-            prediction = predict(config, workload, progress=report)
+            deployment = resolve(config)
+            _ = deployment.step_costs(), deployment.launch_command
         except CannotAnswer as error:
-            results.append({"config": config.model_dump(mode="json"), "error": describe(error)})
-            plots.append(None)
-        else:
-            verdicts = prediction.verdicts(spec.slo)
-            results.append(prediction.as_json() | _costs(spec, prediction) | verdicts)
-            plots.append(_plot(prediction))
-        if details is not None:
-            details.append(details_of(prediction) if plots[-1] else None)
+            refused = {"config": config.model_dump(mode="json"), "error": describe(error)}
+            return lambda _: (refused, None, None)
+        return partial(run, deployment)
+
+    def run(deployment: Deployment, report: Progress) -> Outcome:
+        prediction = predict_deployment(deployment, workload, slo=spec.slo, progress=report)
+        result = prediction.as_json() | _costs(spec, prediction) | prediction.verdicts(spec.slo)
+        return result, _plot(prediction), None if details is None else details_of(prediction)
+
+    outcomes = run_all(
+        map(task, spec.configs),
+        thread_count(num_requests(workload)),
+        lambda done: progress and progress(done / len(spec.configs)),
+    )
+    results, plots, packed = map(list, zip(*outcomes, strict=True))
+    if details is not None:
+        details += packed
     answer: dict[str, Any] = {
         "workload": spec.workload.describe(),
         "results": results,

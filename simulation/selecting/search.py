@@ -10,17 +10,16 @@ from profiling.latency.errors import CannotAnswer, TraceNeeded
 from profiling.latency.tracing import ensure_trace
 from simulation.comparing.load import Sweep
 from simulation.config import Config
-from simulation.core.workload import Workload
 from simulation.deployment import Deployment, profiled_configuration, resolve
-from simulation.predict import Progress, is_quick, least_effort, with_fleet
+from simulation.predict import Progress, is_quick, least_effort, num_requests, with_fleet
 from simulation.selecting.floors import Floors
 from simulation.selecting.ranking import Candidate, Ranking
 from simulation.selecting.space import Grid, measured_gpus
 from simulation.selecting.spec import SelectionSpec
-from simulation.selecting.threads import run_all, thread_count
 from simulation.selecting.trials import MOST_REPLICAS, Bench, Entry, Trial
 from simulation.selecting.verdict import Shortfall, shortfall
 from simulation.slo import judged
+from simulation.threads import run_all, thread_count
 
 T = TypeVar("T")
 Task = Callable[[Progress], T]
@@ -53,12 +52,9 @@ class Search:
     def __init__(self, spec: SelectionSpec) -> None:
         self.spec, self.grid = spec, Grid(spec)
         self.workload = spec.workload.demand()
-        given = self.workload
-        self.num_requests = len(
-            given if isinstance(given, Workload) else given.requests or given.sample
-        )
+        self.num_requests = num_requests(self.workload)
         member = next(self.grid.families()).model_copy(update=self.grid.fleets()[-1])
-        self.effort = self.grid.size * least_effort(member, given)
+        self.effort = self.grid.size * least_effort(member, self.workload)
         if self.effort > MOST_EFFORT:
             raise BadInput(
                 f"{self.grid.size:,} candidates against {self.num_requests:,} requests are too "

@@ -21,9 +21,9 @@ from simulation.deployment import resolve
 from simulation.predict import Progress
 from simulation.selecting.models import Selection, Share
 from simulation.selecting.search import Search, Sharing, Task
-from simulation.selecting.threads import run_all, thread_count
 from simulation.selecting.trials import Bench, Entry, Trial
 from simulation.tasks import Cancelled
+from simulation.threads import run_all, thread_count
 
 QUEUE, TASK = "dooly.searches", "dooly.join_search"
 

@@ -111,6 +111,7 @@ class Bench:
         prediction = predict_deployment(
             deployment,
             self.workload,
+            slo=self.slo,
             progress=progress,
             with_band=self.with_bands,
             is_enough=None if self.with_bands else self._surely_misses,
