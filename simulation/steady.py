@@ -24,6 +24,7 @@ from simulation.workloads.sustained import Sustained
 from simulation.workloads.synthetic import mean_length
 
 STAND_INS = 16  # Replicas that stand for a larger fleet, where the router couples them.
+STAND_IN_TOKENS = 1024  # Short replies keep few in flight on each, so it takes more to even out.
 FEWEST_CLIENTS = 50  # Of those replicas, so that rounding changes their load by at most 1%.
 TURNOVERS = 16  # A run holds this many times the requests that are in flight at once.
 FEWEST_TURNOVERS = 8
@@ -320,9 +321,12 @@ def stand_ins(traffic: Sustained, replicas: int, router: str) -> int:
     if _follows_prefixes(traffic, router):
         return replicas
     if traffic.concurrency:
-        enough = math.ceil(FEWEST_CLIENTS * replicas / traffic.concurrency)
-        return min(max(STAND_INS, enough), replicas)
-    return 1 if router == "round_robin" else min(STAND_INS, replicas)
+        enough = FEWEST_CLIENTS * replicas / traffic.concurrency
+    elif router == "round_robin":
+        return 1
+    else:
+        enough = STAND_IN_TOKENS / mean_length(traffic.synthetic.output_tokens)
+    return min(max(STAND_INS, math.ceil(enough)), replicas)
 
 
 def _follows_prefixes(traffic: Sustained, router: str) -> bool:

@@ -96,7 +96,7 @@ def test_overload_fails_an_slo_that_bounds_only_tpot(api):
 
 
 @pytest.mark.parametrize(
-    "fleet", [{}, {"replicas": 24}, {"replicas": 24, "router": "least_loaded"}]
+    "fleet", [{}, {"replicas": 24}, {"replicas": 64, "router": "least_loaded"}]
 )
 def test_the_steady_figures_are_those_of_a_long_run_of_every_replica(fleet):
     traffic = REALISTIC | {"rate": 0.7 * capacity(**REALISTIC) * fleet.get("replicas", 1)}
