@@ -182,7 +182,7 @@ class Fleet:
                 return state
             is_told = is_enough and run.growth < LEAST_GROWTH and is_enough(state, is_calm)
             if is_told or longer < 1.5 * size:
-                return state if run.is_stable else self._judged(state)
+                return state if is_calm and run.is_stable else self._judged(state)
             if is_calm:  # The error is itself uncertain, so it is approached in steps.
                 factor = min(max(state.excess(slo) ** 2, 2), 4)
                 longer = longer if 1.5 * factor * size > longer else round(factor * size)
@@ -264,7 +264,10 @@ class Fleet:
         return full._serve(workload, window).closed_loop_rate
 
     def _judged(self, state: SteadyState) -> SteadyState:
-        """With the verdict on a run that has not settled, and the rate that is then served."""
+        """With the verdict on a run that leaves doubt, and the rate that is then served.
+
+        Above the capacity an engine may keep up for a time, but never clears a queue that forms.
+        """
         run, traffic = state.last, self.traffic
         if traffic.concurrency or run.window.rejected.all():  # No queue can grow.
             return state
