@@ -75,6 +75,9 @@ class Config(Input):
     sampling: Sampling | SamplingParams = Field(
         default=AUTO, description="Default: what a request gets that names none, the model's own."
     )
+    expert_routing: Literal["random"] | None = Field(
+        default=None, description="The run had the engine's random weights, as a recording has."
+    )
     host_cpu: Line | None = Field(
         default=None, description="A profiled CPU. Default: your own host's, else the best known."
     )

@@ -88,6 +88,8 @@ def profiled_configuration(config: Config) -> Configuration:
         engine_version=config.engine_version or "",
         **config.engine_args.profiled(),
     )
+    if config.expert_routing and config.engine == VLLM.name:
+        configuration = replace(configuration, load_format="dummy")
     if config.attention_backend:
         return replace(configuration, attention_backend=config.attention_backend)
     return with_default_backend(configuration)

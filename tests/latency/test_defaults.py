@@ -152,6 +152,7 @@ def test_dummy_weights_are_faster_in_fp8_only():
         return ttft(8000, model) / ttft(8000, model, engine_args={"load_format": "dummy"})
 
     assert 1.03 < gain(FP8) < 1.2 and gain("Qwen/Qwen3-8B") == 1
+    assert ttft(8000) / ttft(8000, expert_routing="random") == gain(FP8)
 
 
 def test_the_h200s_fp8_recording_scores_within_its_limits(shared):
