@@ -17,7 +17,7 @@ from profiling.latency.regression import Floats, Indices, held_out_error, non_ne
 Point = Mapping[str, Any]  # at, median_ms and, on the host's axis, mean_ms and samples
 
 HOST_FEATURES = ("requests", "tokens", "new_requests", "new_tokens")  # After the constant.
-_TOKENS = 1 + HOST_FEATURES.index("tokens")
+_REQUESTS, _TOKENS = (1 + HOST_FEATURES.index(name) for name in ("requests", "tokens"))
 FAR_SMALLER = 8
 LEAST_SHARE = 0.1  # Of a host cost's usual time. A time below it is no more exact for that.
 REWEIGHTINGS = 4
@@ -178,7 +178,8 @@ class HostFit:
 
         Large steps say little of far smaller ones, as prefills with no graph do of a decode.
         """
-        far_smaller = totals[:, _TOKENS] * FAR_SMALLER < totals[:, 0] * self._fewest_tokens
+        steps = np.minimum(totals[:, 0], totals[:, _REQUESTS])  # An empty step has no size.
+        far_smaller = totals[:, _TOKENS] * FAR_SMALLER < steps * self._fewest_tokens
         return np.asarray(self.covers_mode & ~far_smaller)
 
     @cached_property

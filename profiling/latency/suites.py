@@ -55,7 +55,7 @@ def shipped(gpu: str) -> list[Configuration]:
         *_each(gpu, model=small, sampling=SAMPLERS),
         *_each(gpu, model=LARGE_MODELS, tensor_parallel_size=[4], sampling=SAMPLERS),
         *_each(gpu, model=FP8_MODELS, load_format=["dummy"]),
-        *_each(gpu, model=FP8_MODELS[:1], dtype=["float16"]),
+        *_each(gpu, model=FP8_MODELS[:1], dtype=["float16"], sampling=["temperature"]),
     ]
     return list(dict.fromkeys(configurations))
 

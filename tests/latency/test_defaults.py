@@ -162,7 +162,7 @@ def test_the_h200s_fp8_recording_scores_within_its_limits(shared):
 
 
 def test_a_users_fp8_trace_from_0d55fc3_comes_to_run_the_default_kernel():
-    old = json.load(lzma.open(DATA / "qwen3-32b-fp8-trace-0d55fc3.json.xz"))
+    old = json.loads(lzma.decompress((DATA / "qwen3-32b-fp8-trace-0d55fc3.json.xz").read_bytes()))
     twin = ServedModel.named("Qwen/Qwen3-32B-FP8")
     own = ServedModel.objects.create(
         name="acme/own", config=twin.config, generation_config=twin.generation_config

@@ -1,9 +1,11 @@
+from datetime import datetime
+
 import numpy as np
 import pytest
 
 from profiling.latency import paces
 from profiling.latency.fits import HostFit
-from profiling.latency.models import Sweep
+from profiling.latency.models import Run, Sweep
 
 IDS = iter(range(1, 1000))
 
@@ -13,7 +15,8 @@ def swept(run, ms, shipped=True, samples=10):
         {"at": {"requests": n}, "median_ms": ms * n, "mean_ms": ms * n, "samples": samples}
         for n in (1, 2, 4)
     ]
-    return {Sweep(id=next(IDS), run_id=run, shipped=shipped): points}
+    made = Run(id=run, date=datetime(2026, 1, 1 if run in ("usual", "shipped") else 2))
+    return {Sweep(id=next(IDS), run=made, shipped=shipped): points}
 
 
 def ms_for_one(by_sweep, found):
@@ -27,6 +30,11 @@ def test_a_signature_costs_the_same_whichever_machine_measured_it():
     assert found == pytest.approx({"fast": 0.5, "usual": 1, "slow": 2.5}, rel=1e-3)
     costs = [ms_for_one(each, found) for each in (shared[0], only_fast, only_slow)]
     assert costs == pytest.approx([2, 6, 6], rel=1e-3)
+
+
+def test_machines_that_measure_later_leave_the_pace_as_it_was():
+    shared = swept("usual", 2) | swept("fast", 1) | swept("faster", 0.9)
+    assert ms_for_one(shared, paces.find([shared])) == pytest.approx(2, rel=1e-3)
 
 
 def test_the_users_own_machine_sets_the_pace_of_what_it_has_not_measured():

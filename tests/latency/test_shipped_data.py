@@ -1,5 +1,7 @@
 """What the measurements that come with Dooly must be good for."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -40,11 +42,15 @@ def test_shipped_models_get_their_sampling_on_an_upgrade_too(known):
     assert not [m for m in ServedModel.objects.filter(status="traced") if m.weights_refusal]
 
 
+def sampling_like_llama(model):
+    return replace(LLAMA, model=model, sampling="top_p")
+
+
 def test_a_distilled_llama_needs_no_measurement_and_mistral_only_its_vocabulary(known):
     distill = Configuration("deepseek-ai/DeepSeek-R1-Distill-Llama-8B", LLAMA.gpu)
     assert availability(distill).status == "measured"
     assert not make_plan([distill]).tasks
-    mistral = Configuration("mistralai/Mistral-7B-v0.3", LLAMA.gpu)
+    mistral = sampling_like_llama("mistralai/Mistral-7B-v0.3")
     new = make_plan([LLAMA, mistral], fresh=True).accounts[1].new
     assert [task.operation.signature.dims for task in new] == [
         {"in_features": 4096, "out_features": 32768},
@@ -55,7 +61,7 @@ def test_a_distilled_llama_needs_no_measurement_and_mistral_only_its_vocabulary(
 def test_a_database_that_holds_only_llama_lacks_only_mistrals_vocabulary(known):
     Sweep.objects.exclude(signature__in=list(make_plan([LLAMA], fresh=True).tasks)).delete()
     assert not make_plan([LLAMA]).tasks
-    mistral = Configuration("mistralai/Mistral-7B-v0.3", LLAMA.gpu)
+    mistral = sampling_like_llama("mistralai/Mistral-7B-v0.3")
     plan = make_plan([mistral])
     assert [task["signature"]["dims"] for task in plan.as_json()["tasks"]] == [
         {"in_features": 4096, "out_features": 32768},
