@@ -18,6 +18,7 @@ from simulation.predict import Demand, Prediction, Progress, fleet_of, predict_d
 from simulation.slo import METRICS, Slo
 from simulation.specs import ComparisonSpec
 from simulation.steady import SteadyState
+from simulation.threads import run_all, thread_count
 from simulation.workloads.spec import WorkloadSpec, at_rate
 from simulation.workloads.sustained import Sustained
 
@@ -33,20 +34,26 @@ def sweep_loads(spec: ComparisonSpec) -> list[dict[str, Any] | None]:
     """A curve for each config. None where it cannot run, or the workload is too short to tell."""
     shared = spec.workload.model_dump_json(exclude_none=True), spec.slo.model_dump_json()
     # The cache would keep a workload that is given inline.
-    sweep = _sweep.__wrapped__ if spec.workload.requests else _sweep
-    return [sweep(config, *shared, revision()) for config in spec.configs]
+    task = _task.__wrapped__ if spec.workload.requests else _task
+    tasks = (task(config, *shared, revision()) for config in spec.configs)
+    return run_all(tasks, thread_count(1), lambda _: None)
 
 
-@lru_cache(maxsize=256)
-def _sweep(config: Config, workload: str, slo: str, _revision: str) -> dict[str, Any] | None:
+@lru_cache(maxsize=32)
+def _task(
+    config: Config, workload: str, slo: str, _revision: str
+) -> Callable[[Progress], dict[str, Any] | None]:
+    """Reads the database now, so that the task does not. It remembers what it has simulated."""
     demand = WorkloadSpec.model_validate_json(workload).demand()
     if isinstance(demand, Workload):
         demand = spread(demand, config, SAMPLE_EFFORT, SAMPLE_FOR_A_REPLICA * config.replicas)
     try:
-        sweep = Sweep(resolve(config), demand, Slo.model_validate_json(slo))
-        return sweep.curve() if sweep.capacity else None
+        deployment = resolve(config)
+        deployment.step_costs()
     except CannotAnswer:
-        return None
+        return lambda _: None
+    sweep = Sweep(deployment, demand, Slo.model_validate_json(slo))
+    return lambda _: sweep.curve() if sweep.capacity else None
 
 
 class Sweep:

@@ -96,7 +96,7 @@ def test_a_difference_within_the_error_is_not_called_one(api):
 
 def test_a_configuration_does_not_win_by_rejecting_the_long_requests(api):
     lengths = {"distribution": "uniform", "min": 100, "max": 8000}
-    configs = config(), config(args={"max_model_len": 1000}), config(front_end="http")
+    configs = config(), config(args={"max_model_len": 1000}), config(front_end="engine")
     columns, slo = table_of(compared(api, *configs, workload=synthetic(input_tokens=lengths)))
     whole, short, _ = (column.metrics["ttft_ms"]["p50"] for column in columns)
     assert short < whole
@@ -117,10 +117,10 @@ def test_an_overloaded_configuration_is_not_recommended_as_the_cheapest(api):
 
 
 def test_the_page_says_which_column_has_which_front_end_and_host(api):
-    answer = compared(api, config(), config(front_end="http"), config(host_cpu=CPU))
+    answer = compared(api, config(), config(front_end="engine"), config(host_cpu=CPU))
     page = api.get(answer["url"]).text
-    assert "A and C: vLLM 0.26.0, timed at the engine" in page
-    assert "B: vLLM 0.26.0, timed by an HTTP client" in page
+    assert "A and C: vLLM 0.26.0, sampling with temperature, timed by an HTTP client" in page
+    assert "B: vLLM 0.26.0, sampling with temperature, timed at the engine" in page
     assert table_of(answer)[0][2].label == f"host_cpu={CPU}"
 
 

@@ -111,7 +111,7 @@ def test_a_comparison_says_which_engine_each_column_is(api, client):
         ("SGLang 0.5.17 · fa3", "sglang"),
     ]
     assert b"SGLang 0.5.17" in api.get(f"{export}perfetto.json/").getvalue()
-    assert "B: SGLang 0.5.17, timed at the engine" in client.get(answer["url"]).text
+    assert "B: SGLang 0.5.17, sampling with temperature, timed by" in client.get(answer["url"]).text
 
 
 def test_the_profile_button_asks_for_the_configuration_that_it_stands_beside():
