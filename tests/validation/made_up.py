@@ -9,7 +9,7 @@ from simulation.core.simulator import simulate
 from simulation.deployment import resolve
 from simulation.workloads.spec import WorkloadSpec
 
-CONFIG = Config(model="acme/tiny", gpu="H100-SXM")
+CONFIG = Config(model="acme/tiny", gpu="H100-SXM", front_end="engine")
 LENGTHS = {
     "input_tokens": {"distribution": "uniform", "min": 20, "max": 3000},
     "output_tokens": {"distribution": "uniform", "min": 1, "max": 60},
@@ -57,6 +57,7 @@ def recording(runs=None, **changes):
         "engine": "vllm",
         "engine_version": resolve(CONFIG).config.engine_version,
         "attention_backend": "FLASH_ATTN",
+        "sampling": "temperature",
         "runs": runs or {"chat": run_of(workload())},
         **changes,
     }
