@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dooly_web.errors import BadInput
+from simulation.core.capacity import longest_request
 from simulation.core.costs import StepCosts
 from simulation.core.metrics import summarize
 from simulation.core.result import Result
@@ -295,7 +296,11 @@ class Fleet:
         return metrics | {"overloaded": False}
 
     def _run(self, size: int) -> Stretch:
-        return self._serve(*self.traffic.stretch(size, self.simulated / self.replicas))
+        workload, window = self.traffic.stretch(size, self.simulated / self.replicas)
+        # Sooner or later one comes, so that must not be left to the seed.
+        if lengths := self.traffic.too_long(longest_request(self.settings)):
+            workload.input_tokens[window.start], workload.output_tokens[window.start] = lengths
+        return self._serve(workload, window)
 
     def _serve(self, workload: Workload, window: slice) -> Stretch:
         fleet: dict[str, Any] = {"replicas": self.simulated, "router": self.router}

@@ -18,6 +18,7 @@ class Column:
     config: Config  # As the user gave it.
     result: dict[str, Any]
     is_baseline: bool
+    is_closed_loop: bool
 
     @property
     def letter(self) -> str:
@@ -41,6 +42,11 @@ class Column:
         return "steady_metrics" in self.result
 
     @property
+    def is_steady(self) -> bool:
+        """Whether its `metrics` are of a steady state."""
+        return "near_capacity" in self.metrics
+
+    @property
     def judged(self) -> "Column":
         """With the figures that its verdicts rest on as its `metrics`."""
         if not self.metrics:
@@ -60,6 +66,10 @@ def columns_of(comparison: Comparison) -> list[Column]:
     keys = dict.fromkeys(key for words in described for key in words)
     # A refused config may have no backend, which is no difference.
     differing = [key for key in keys if len({words.get(key) for words in described} - {""}) > 1]
+    traffic = spec.workload
+    is_closed_loop = bool(
+        traffic.concurrency or (traffic.synthetic and traffic.synthetic.concurrency)
+    )
     return [
         Column(
             index,
@@ -67,6 +77,7 @@ def columns_of(comparison: Comparison) -> list[Column]:
             spec.configs[index],
             results[index],
             index == spec.baseline,
+            is_closed_loop,
         )
         for index, words in enumerate(described)
     ]

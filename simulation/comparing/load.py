@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -68,6 +69,7 @@ class Sweep:
         self._deployment, self._demand, self._slo = deployment, demand, slo
         self._progress = progress and (lambda _: progress(0.0))
         self._metrics: dict[float, dict[str, Any]] = {}
+        self._by_clients: dict[int, dict[str, Any]] = {}
 
     @cached_property
     def own_rate(self) -> float | None:
@@ -103,6 +105,30 @@ class Sweep:
         if isinstance(self._demand, Sustained) and not str(self._slo):
             return self.capacity
         return _highest(self._passes, self.own_rate or self.capacity / 2, self.capacity)
+
+    def headroom(self, served_per_s: float) -> dict[str, float] | None:
+        """A closed loop with an SLO counts in clients. A burst's load is what was served."""
+        if not self.capacity:
+            return None
+        if (clients := self._demand.concurrency) and str(self._slo):
+            most = _highest(self._passes_with, clients, clients) or 0
+            rate = self._with(round(most))["requests_per_s"] if most else 0.0
+            return {"requests_per_s": rate, "factor": round(most) / clients}
+        rate = self.highest_rate or 0.0
+        return {"requests_per_s": rate, "factor": rate / (self.own_rate or served_per_s)}
+
+    def _passes_with(self, clients: float) -> bool:
+        return round(clients) >= 1 and bool(self._slo.is_met(self._with(round(clients))))
+
+    def _with(self, clients: int) -> dict[str, Any]:
+        if clients not in self._by_clients:
+            demand = copy(self._demand)
+            if isinstance(demand, Sustained):
+                demand = replace(demand, concurrency=clients, requests=None)
+            else:
+                demand.concurrency = clients
+            self._by_clients[clients] = self._predict(demand).metrics
+        return self._by_clients[clients]
 
     def curve(self) -> dict[str, Any]:
         assert self.capacity

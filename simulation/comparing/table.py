@@ -72,6 +72,9 @@ def _latency_rows(columns: Sequence[Column], slo: Slo, measured: Any) -> list[li
         rows = []
         for statistic in STATISTICS:
             values = [column.metrics.get(metric, {}).get(statistic) for column in columns]
+            values = [
+                math.inf if _grows(c, metric) else v for c, v in zip(columns, values, strict=True)
+            ]
             cells = _cells(columns, values, metric, more_is_better=False)
             limit = limits.get((metric, statistic))
             for cell, value in zip(cells, values, strict=True):
@@ -81,6 +84,11 @@ def _latency_rows(columns: Sequence[Column], slo: Slo, measured: Any) -> list[li
             rows.append(Row(title, statistic, cells, seen, is_extra))
         groups.append(rows)
     return groups
+
+
+def _grows(column: Column, metric: str) -> bool:
+    """In a queue that grows for ever, a wait tells only how long the simulation ran."""
+    return column.is_steady and column.metrics["overloaded"] and metric in ("ttft_ms", "e2e_ms")
 
 
 def total_rows(columns: Sequence[Column]) -> list[Row]:
@@ -100,16 +108,16 @@ def _cells(
 ) -> list[Cell]:
     baseline = next(column for column in columns if column.is_baseline)
     reference = values[baseline.index]
-    cells = [Cell(figure(value)) for value in values]
+    cells = [Cell("unbounded" if value == math.inf else figure(value)) for value in values]
     for cell, column, value in zip(cells, columns, values, strict=True):
-        if column is baseline or not value or not reference:
+        if column is baseline or not value or not reference or math.inf in (value, reference):
             continue
         if metric in METRICS and (
             _rejects_more(column, baseline) or _rejects_more(baseline, column)
         ):
             continue  # They timed different requests.
         ratio = value / reference
-        if metric and _within_error(column, baseline, metric, ratio):
+        if metric and (_within_error(column, baseline, metric, ratio) or _change(ratio) == "0%"):
             cell.change, cell.tone = f"≈ {_change(ratio)}", "close"
         elif ratio != 1:
             cell.change = _change(ratio)
@@ -135,8 +143,13 @@ def _rejects_more(one: Column, other: Column) -> bool:
 
 
 def _within_error(one: Column, other: Column, metric: str, ratio: float) -> bool:
-    error = math.hypot(*(band(each.metrics["error_band"], metric) for each in (one, other)))
-    return abs(math.log(ratio)) < math.log1p(error)
+    return abs(math.log(ratio)) < math.log1p(math.hypot(_error(one, metric), _error(other, metric)))
+
+
+def _error(column: Column, metric: str) -> float:
+    """Sustained traffic that is kept up with is served at its own rate, whatever the latency."""
+    keeps_up = column.is_steady and not column.metrics["overloaded"] and not column.is_closed_loop
+    return 0.0 if keeps_up and metric not in METRICS else band(column.metrics["error_band"], metric)
 
 
 def is_near_limit(column: Column, slo: Slo) -> bool:

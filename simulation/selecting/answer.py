@@ -114,7 +114,7 @@ def _doubts(ranking: Ranking) -> Iterator[str]:
         yield f"The best is within its error of being overloaded, so a real run may be. {choice}"
     elif best and slo.is_near_limit(best.metrics):
         yield (
-            f"The best meets the SLO by {1 - best.shortfall.ratio:.0%}, and its margin is inside "
+            f"The best meets the SLO by {1 - best.shortfall.ratio:.1%}, and its margin is inside "
             f"its error band, so a real run may miss. {choice}"
         )
     if best and best.trial["source"] != "measured":

@@ -173,11 +173,7 @@ class Search:
     def _add_headroom(self, candidates: Sequence[Candidate], span: tuple[float, float]) -> None:
         def add(candidate: Candidate, progress: Progress) -> None:
             sweep = Sweep(candidate.deployment, self.workload, self.spec.slo, progress)
-            if sweep.capacity:
-                # In a closed loop, or a burst, the load is what the candidate served.
-                load = sweep.own_rate or candidate.metrics["requests_per_s"]
-                rate = sweep.highest_rate or 0.0
-                candidate.headroom = {"requests_per_s": rate, "factor": rate / load}
+            candidate.headroom = sweep.headroom(candidate.metrics["requests_per_s"])
 
         def task(candidate: Candidate) -> Task[None]:
             candidate.deployment.step_costs()  # Only this thread reads the database.

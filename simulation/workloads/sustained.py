@@ -12,6 +12,7 @@ from simulation.workloads.traffic import Integers
 
 WARM_UP, DRAIN = 1 / 4, 1 / 8  # The shares of a stretch that come before and after its window.
 POPULATION, SAMPLE_REQUESTS = 2**17, 20_000
+RAREST = 1e-6  # The share of the requests below which a length does not count.
 LONGEST_S = 1e9  # Requests that would be further apart do not meet either way.
 
 
@@ -49,6 +50,16 @@ class Sustained:
                 (np.cumsum(units) - units[0]) * min(gap_s, LONGEST_S / size)
             )
         return workload, slice(start, stop)
+
+    def too_long(self, longest: int) -> tuple[int, int] | None:
+        """The longest prompt and reply, if more than the rarest requests exceed `longest`."""
+        prompts, replies = map(
+            _population, (self.synthetic.input_tokens, self.synthetic.output_tokens)
+        )
+        if prompts[-1] + replies[-1] <= longest:
+            return None
+        fitting = np.searchsorted(prompts, longest - replies, side="right").mean() / len(prompts)
+        return (prompts[-1], replies[-1]) if 1 - fitting >= RAREST else None
 
     @cached_property
     def sample(self) -> Workload:

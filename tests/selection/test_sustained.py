@@ -108,3 +108,14 @@ def test_a_sample_of_a_long_trace_comes_from_all_of_it_at_its_rate():
     in_order = sample.input_tokens[np.argsort(sample.arrival_s)]
     assert in_order.tolist() == [200 * part + n for part in range(16) for n in range(1, 21)]
     assert 319 / np.ptp(sample.arrival_s) == pytest.approx(4, rel=0.01)
+
+
+def test_the_headroom_of_a_closed_loop_counts_clients():
+    slo, axes = {"e2e_ms": {"p90": 3000}}, space(replicas=[1])
+    best = select(space=axes, workload=sustained(rate=None, concurrency=8), slo=slo)["best"]
+    clients = round(8 * best["headroom"]["factor"])
+    assert 8 < clients < 128
+    more = (
+        sustained(rate=None, concurrency=round(n * clients), num_requests=4000) for n in (0.9, 1.15)
+    )
+    assert [holds(best["config"], each, slo) for each in more] == [True, False]

@@ -96,7 +96,7 @@ def test_a_difference_within_the_error_is_not_called_one(api):
 
 def test_a_configuration_does_not_win_by_rejecting_the_long_requests(api):
     lengths = {"distribution": "uniform", "min": 100, "max": 8000}
-    configs = config(), config(args={"max_model_len": 1000}), config(front_end="engine")
+    configs = config(front_end="engine"), config(args={"max_model_len": 1000}), config()
     columns, slo = table_of(compared(api, *configs, workload=synthetic(input_tokens=lengths)))
     whole, short, _ = (column.metrics["ttft_ms"]["p50"] for column in columns)
     assert short < whole

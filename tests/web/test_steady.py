@@ -7,12 +7,16 @@ import numpy as np
 import pytest
 
 from simulation.api import answers
+from simulation.comparing import table
+from simulation.comparing.columns import columns_of
 from simulation.config import Config
 from simulation.core.metrics import summarize
 from simulation.core.simulator import simulate
 from simulation.core.workload import Workload
 from simulation.deployment import resolve
+from simulation.models import Comparison
 from simulation.predict import predict
+from simulation.slo import Slo
 from simulation.workloads.spec import WorkloadSpec
 from tests.web.bodies import COMPARISONS, SIMULATIONS, config, sustained, synthetic
 
@@ -217,3 +221,22 @@ def test_a_window_holds_only_its_own_requests_gaps():
     metrics = summarize(run.of_window())
     assert run.itl_counts.sum() == 6 and metrics["completed"] == 1
     assert metrics["itl_ms"]["mean"] == pytest.approx(metrics["tpot_ms"]["mean"])
+
+
+@pytest.mark.parametrize(("limit", "is_rejected"), [(3000, True), (8192, False)])
+def test_a_rare_request_that_is_too_long_counts_whatever_the_seed(limit, is_rejected):
+    lengths = {"distribution": "lognormal", "mean": 200, "std": 160}  # 1 in 50,000 is over 3,000.
+    given = config(args={"max_model_len": limit})
+    found = {steady(given, input_tokens=lengths, seed=seed)["rejected"] > 0 for seed in range(3)}
+    assert found == {is_rejected}
+
+
+def test_the_table_puts_no_figure_on_a_wait_that_grows_and_no_doubt_on_a_price(api):
+    configs = [SMALL | {"replicas": count} for count in (20, 1, 21)]
+    body = {"configs": configs, "workload": sustained(rate=2 * capacity())}
+    columns = columns_of(Comparison.objects.get(id=api.post(COMPARISONS, body).json()["id"]))
+    (ttft, *_), (tpot, *_), *_ = table.latency_rows(columns, Slo(), None)
+    assert (ttft.cells[1].text, ttft.cells[1].change) == ("unbounded", "")
+    assert tpot.cells[1].change and float(tpot.cells[1].text) > 0
+    cost = table.total_rows(columns)[-1].cells[2]
+    assert (cost.change, cost.tone) == ("+5%", "bad")
