@@ -79,7 +79,7 @@ def _markdown(heads: list[str], rows: Iterable[list[str]], left: int = 1) -> str
 
 def tables(validation: Json) -> dict[str, str]:
     """For docs/accuracy.md, by the name of the comment that each stands after."""
-    from profiling.latency.engines import release
+    from profiling.costs.engines import release
     from simulation.validation.text import percent
 
     scores = []

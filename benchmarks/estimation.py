@@ -13,13 +13,14 @@ os.environ.setdefault("DJANGO_SETTINGS_MODULE", "dooly_web.settings")
 django.setup()
 
 from dooly_web.command import prepare_database  # noqa: E402
-from profiling.latency import snapshot, suites  # noqa: E402
-from profiling.latency.configuration import Configuration  # noqa: E402
-from profiling.latency.coverage import Part, coverage_of  # noqa: E402
-from profiling.latency.errors import CannotAnswer  # noqa: E402
-from profiling.latency.regression import Floats  # noqa: E402
+from profiling.costs import snapshot  # noqa: E402
+from profiling.costs.configuration import Configuration  # noqa: E402
+from profiling.costs.coverage import Part, coverage_of  # noqa: E402
+from profiling.costs.errors import CannotAnswer  # noqa: E402
+from profiling.costs.regression import Floats  # noqa: E402
+from profiling.costs.snapshot import Snapshot  # noqa: E402
+from profiling.latency import suites  # noqa: E402
 from profiling.latency.reuse import reuse_among, traced_configurations  # noqa: E402
-from profiling.latency.snapshot import Snapshot  # noqa: E402
 
 # Rows of [cached tokens, new tokens, requests].
 STEPS = {

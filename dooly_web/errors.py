@@ -7,20 +7,10 @@ from typing import Any, TypedDict
 import pydantic
 from rest_framework.exceptions import APIException
 
-from dooly_web.inputs import ONE_LINE
-from profiling.latency.errors import BadData, CannotAnswer
+from profiling.costs.errors import BadData, CannotAnswer
+from simulation.inputs import ONE_LINE, BadInput
 
 MOST_CAUSES = 20
-
-
-class BadInput(ValueError):
-    """Input that cannot be used. `field` is its dotted path in the request."""
-
-    def __init__(self, message: str, field: str | None = None) -> None:
-        super().__init__(message)
-        self.field = field
-
-
 # The exceptions whose messages are written for users.
 REFUSALS = (BadInput, BadData, CannotAnswer, pydantic.ValidationError)
 

@@ -8,11 +8,11 @@ from rest_framework import routers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from dooly_web.inputs import Input, Line
-from profiling.latency.configuration import DEFAULT_LIMITS
+from profiling.costs.configuration import DEFAULT_LIMITS
 from profiling.runner import api, jobs
 from simulation.config import Config, Tokens
 from simulation.deployment import profiled_configuration
+from simulation.inputs import Input, Line
 
 Patterns = Annotated[list[Line], Field(max_length=100)]
 

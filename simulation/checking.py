@@ -6,9 +6,9 @@ from functools import lru_cache
 from typing import Any
 
 from dooly_web.errors import describe
-from profiling.latency.configuration import Configuration
-from profiling.latency.engines import ENGINES, VLLM, engine_named
-from profiling.latency.errors import CannotAnswer, TraceNeeded
+from profiling.costs.configuration import Configuration
+from profiling.costs.engines import ENGINES, VLLM, engine_named
+from profiling.costs.errors import CannotAnswer, TraceNeeded
 from profiling.latency.models import Gpu, ServedModel, revision
 from simulation.config import Config
 from simulation.costing import availability, with_default_backend

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from dooly_web.inputs import Input, Line
-from profiling.latency.engines import ENGINES, EVERY_BACKEND, VLLM
-from profiling.latency.errors import CannotAnswer
-from profiling.latency.sampling import AUTO, SAMPLINGS, sampler_of
+from profiling.costs.engines import ENGINES, EVERY_BACKEND, VLLM
+from profiling.costs.errors import CannotAnswer
+from profiling.costs.sampling import AUTO, SAMPLINGS, sampler_of
 from simulation.core.simulator import ROUTERS
 from simulation.engine_args import ARGS, Dtype, EngineArgs, KvCacheDtype, SglangArgs, Tokens
+from simulation.inputs import Input, Line
 
 __all__ = ["Config", "Dtype", "EngineArgs", "KvCacheDtype", "SglangArgs", "Tokens"]
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from profiling.latency import roofline, snapshot, sustained_load
-from profiling.latency.attention_model import PARAMS_SIZE
-from profiling.latency.configuration import Configuration
-from profiling.latency.coverage import (
+from profiling.costs import roofline, snapshot, sustained_load
+from profiling.costs.attention_model import PARAMS_SIZE
+from profiling.costs.configuration import Configuration
+from profiling.costs.coverage import (
     Availability,
     Coverage,
     Part,
@@ -18,9 +18,11 @@ from profiling.latency.coverage import (
     coverage_of,
     with_default_backend,
 )
-from profiling.latency.engines import release
-from profiling.latency.fits import AttentionFit, Curve, HostFit
-from profiling.latency.sourcing import ERROR_EXTRAPOLATED, ESTIMATED, SOURCES
+from profiling.costs.engines import release
+from profiling.costs.fits import AttentionFit, Curve, HostFit
+from profiling.costs.formats import ESTIMATED, SOURCES
+from profiling.costs.sourcing import ERROR_EXTRAPOLATED
+from profiling.costs.store import Store
 from simulation.core.costs import HOST_SHAPE, PHASES, StepCosts, SustainedLoad
 from simulation.core.result import Usage
 
@@ -80,23 +82,24 @@ def _guesses_an_fp8_cache(part: Part) -> bool:
 
 
 class Costing:
-    """The costs of one configuration at one revision of the latency database."""
+    """The costs of one configuration at one revision of a store."""
 
     def __init__(
         self, coverage: Coverage, revision: str, slowdown: sustained_load.Slowdown | None = None
     ) -> None:
-        self._coverage, self.revision, self.slowdown = coverage, revision, slowdown
+        self.revision, self.slowdown = revision, slowdown
         self.configuration = coverage.configuration
         self.gpu, self.trace = coverage.gpu, coverage.trace
-        origins = [part.origin for part in coverage.parts()]
+        self.parts = coverage.parts
+        origins = [part.origin for part in self.parts()]
         self.host_cpu = " and ".join(dict.fromkeys(o.host_cpu for o in origins if o.host_cpu))
         on_host = [o.pool for o in origins if o.host_cpu and o.pool]
         self.has_own_host = any(not sweep.shipped for pool in on_host for sweep in pool.sweeps)
         self.sampler_bytes_per_request = float(
             max(origin.facts.get("peak_bytes_per_request") or 0 for origin in origins)
         )
-        self._waits_for_gpu = any(origin.facts.get("waits_for_gpu") for origin in origins)
-        self._prefill_waits = any(origin.facts.get("prefill_waits_for_gpu") for origin in origins)
+        self.waits_for_gpu = any(origin.facts.get("waits_for_gpu") for origin in origins)
+        self.prefill_waits = any(origin.facts.get("prefill_waits_for_gpu") for origin in origins)
 
     def step_costs(
         self, max_num_batched_tokens: int, max_num_seqs: int, http: bool = False
@@ -123,7 +126,7 @@ class Costing:
 
     def _spent(self, usage: Usage, http: bool) -> Iterator[_Spent]:
         attention = zip(usage.attention_ms, usage.attention_outside_ms, strict=True)
-        for part in self._coverage.parts(http):
+        for part in self.parts(http):
             operation, model = part.operation, part.origin.model
             if isinstance(model, AttentionFit):
                 yield _Spent(part, *map(float, next(attention)))
@@ -187,9 +190,9 @@ class Costing:
             )
 
 
-def costing_for(configuration: Configuration) -> Costing:
+def costing_for(configuration: Configuration, store: Store | None = None) -> Costing:
     """Raises CannotAnswer, with the reason, unless every signature has a cost."""
-    known = snapshot.current()
+    known = snapshot.current(store)
 
     def make() -> Costing:
         coverage = coverage_of(configuration, known)
@@ -202,7 +205,7 @@ def _sustained_load(costing: Costing, max_tokens: int) -> SustainedLoad | None:
     if not (slowdown := costing.slowdown):
         return None
     sizes, arithmetic_ms, products = np.arange(max_tokens + 1, dtype=float), 0.0, []
-    for operation, origin in costing._coverage.parts():
+    for operation, origin in costing.parts():
         curve = origin.model
         if operation.signature.attrs.get("load_format") == "dummy":
             continue  # Zeros draw too little power to lower the clocks.
@@ -223,7 +226,7 @@ def _step_costs(costing: Costing, max_tokens: int, max_requests: int, http: bool
     tables = {"body": np.zeros(max_tokens + 1), "head": np.zeros(max_requests + 1)}
     host_ms = np.zeros(HOST_SHAPE)
     params, calls = [], []
-    for operation, origin in costing._coverage.parts(http):
+    for operation, origin in costing.parts(http):
         match origin.model:
             case Curve() as curve:
                 table = tables[operation.stage]
@@ -240,6 +243,6 @@ def _step_costs(costing: Costing, max_tokens: int, max_requests: int, http: bool
         attention_calls=np.array(calls),
         host_ms=host_ms,
         sustained_load=_sustained_load(costing, max_tokens),
-        waits_for_gpu=costing._waits_for_gpu,
-        prefill_waits_for_gpu=costing._prefill_waits,
+        waits_for_gpu=costing.waits_for_gpu,
+        prefill_waits_for_gpu=costing.prefill_waits,
     )

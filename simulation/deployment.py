@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from profiling.latency.collectives import check_world_size
-from profiling.latency.configuration import Configuration
-from profiling.latency.coverage import coverage_of
-from profiling.latency.engines import SGLANG, VLLM
-from profiling.latency.errors import CannotAnswer
-from profiling.latency.models import Gpu, Trace
+from profiling.costs.collectives import check_world_size
+from profiling.costs.configuration import Configuration
+from profiling.costs.coverage import coverage_of
+from profiling.costs.engines import SGLANG, VLLM
+from profiling.costs.errors import CannotAnswer
+from profiling.costs.records import Gpu, Trace
+from profiling.costs.store import Store
 from simulation.config import Config
 from simulation.core.capacity import longest_request
 from simulation.core.costs import StepCosts
@@ -75,7 +76,7 @@ class Deployment:
         return shlex.join(_RULES[self.config.engine].command(self.config, self.trace))
 
 
-def profiled_configuration(config: Config) -> Configuration:
+def profiled_configuration(config: Config, store: Store | None = None) -> Configuration:
     """The part of a config that decides which signatures it runs."""
     check_world_size(config.tensor_parallel_size)  # Before a minute is spent on its trace.
     configuration = Configuration.of(
@@ -92,13 +93,16 @@ def profiled_configuration(config: Config) -> Configuration:
         configuration = replace(configuration, load_format="dummy")
     if config.attention_backend:
         return replace(configuration, attention_backend=config.attention_backend)
-    return with_default_backend(configuration)
+    return with_default_backend(configuration, store)
 
 
-def resolve(config: Config) -> Deployment:
-    """Raises CannotAnswer if the engine would not start, or the database lacks its costs."""
+def resolve(config: Config, store: Store | None = None) -> Deployment:
+    """Raises CannotAnswer if the engine would not start, or the store lacks its costs.
+
+    The default store is the database where Django is set up, and otherwise the shipped data.
+    """
     with _blaming_own_names(config):
-        costing = costing_for(profiled_configuration(config))
+        costing = costing_for(profiled_configuration(config, store), store)
     load = Load(
         costing.configuration, costing.trace, costing.gpu, costing.sampler_bytes_per_request
     )

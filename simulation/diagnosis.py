@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from profiling.latency.engines import VLLM, Engine
+from profiling.costs.engines import VLLM, Engine
 from simulation.core.result import Result
 from simulation.core.settings import SchedulerSettings, Settings
 from simulation.core.sglang.admission import MOST_EXPECTED

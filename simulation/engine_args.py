@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeAlias
 
 from pydantic import Field, model_validator
 
-from dooly_web.inputs import Input
-from profiling.latency import configuration
-from profiling.latency.engines import SGLANG, VLLM, Engine
+from profiling.costs import configuration
+from profiling.costs.engines import SGLANG, VLLM, Engine
+from simulation.inputs import Input
 
 if TYPE_CHECKING:
     Dtype: TypeAlias = str

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from django.db import IntegrityError, transaction
 
-from profiling.latency.configuration import ATTENTION_BACKENDS
+from profiling.costs.configuration import ATTENTION_BACKENDS
 from profiling.latency.models import revision
 from simulation.models import Comparison, Work
 from simulation.specs import ComparisonSpec

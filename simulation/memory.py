@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from profiling.latency.models import Trace
+from profiling.costs.records import Trace
 from simulation.core.graphs import capture_sizes
 from simulation.core.settings import SchedulerSettings
 

@@ -1,6 +1,8 @@
 """Stored simulations and comparisons."""
 
 import uuid
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,15 +12,25 @@ from django.db.models.functions import Length
 from django.urls import reverse
 from django.utils import timezone
 
+from profiling.costs.errors import CannotAnswer
+from profiling.latency.database import list_signatures
 from profiling.latency.models import revision
 from simulation.comparing.load import sweep_loads
 from simulation.comparing.run import compare
 from simulation.config import Config
+from simulation.deployment import profiled_configuration
 from simulation.predict import Progress, ensure_traces, predict, request_rows
 from simulation.specs import ComparisonSpec, SimulationSpec
 from simulation.staleness import fingerprint
 
 MOST_UNNAMED_BYTES = 256 * 2**20  # Of details, besides those of the newest comparison.
+
+
+def give_signatures_pages(configs: Iterable[Config]) -> None:
+    """A stored result links to them."""
+    for config in configs:
+        with suppress(CannotAnswer):
+            list_signatures(profiled_configuration(config))
 
 
 class Work(models.Model):
@@ -74,6 +86,7 @@ class Work(models.Model):
         """Compute, and set the fields that it changes, which are returned but not saved."""
         changes = self.compute(progress)
         changes |= {"status": self.Status.DONE, "progress": 1.0, "revision": revision()}
+        give_signatures_pages(self.configs())
         changes["fingerprint"] = fingerprint(configs) if (configs := self.configs()) else ""
         for name, value in changes.items():
             setattr(self, name, value)

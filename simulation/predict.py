@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dooly_web.errors import BadInput
-from profiling.latency.errors import CannotAnswer, TraceNeeded
-from profiling.latency.tracing import ensure_trace, find_trace
+from profiling.costs.errors import CannotAnswer, TraceNeeded
+from profiling.costs.store import Store
+from profiling.costs.stores import default_store
+from profiling.costs.traces import find_trace
 from simulation import bands, diagnosis, steady
 from simulation.config import Config, EngineArgs
 from simulation.core.costs import StepCosts
@@ -22,6 +23,7 @@ from simulation.core.simulator import simulate
 from simulation.core.workload import Workload
 from simulation.costing import Report
 from simulation.deployment import Deployment, profiled_configuration, resolve
+from simulation.inputs import BadInput
 from simulation.slo import Slo, judged
 from simulation.workloads.sustained import Sustained
 
@@ -124,18 +126,20 @@ class Prediction:
 def predict(
     config: Config,
     workload: Demand,
+    store: Store | None = None,
     *,
     slo: Slo = NO_SLO,
     progress: Progress | None = None,
     log_steps: bool = False,
 ) -> Prediction:
-    """Raises CannotAnswer if the configuration would not start, or the database lacks its costs.
+    """Raises CannotAnswer if the configuration would not start, or the store lacks its costs.
 
+    The default store is the database where Django is set up, and otherwise the shipped data.
     `progress` is called with the fraction done, and may raise to cancel. `log_steps` applies to
     given requests, and not to a steady state. That is run longer if it comes close to `slo`.
     """
     return predict_deployment(
-        resolve(config), workload, slo=slo, progress=progress, log_steps=log_steps
+        resolve(config, store), workload, slo=slo, progress=progress, log_steps=log_steps
     )
 
 
@@ -317,9 +321,9 @@ def _needs_trace(config: Config) -> bool:
 
 def ensure_traces(configs: Iterable[Config]) -> None:
     """Make the traces that are missing, a minute each. `predict` reports any that is refused."""
-    for config in configs:
+    for config in filter(_needs_trace, configs):
         with suppress(CannotAnswer):
-            ensure_trace(profiled_configuration(config))
+            default_store().make_trace(profiled_configuration(config))
 
 
 def request_rows(times: NDArray[np.float64]) -> Iterator[dict[str, float | None]]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from profiling.latency.errors import CannotAnswer
+from profiling.costs.errors import CannotAnswer
 from simulation.core.sglang.graphs import prefill_sizes
 from simulation.core.sglang.settings import SglangSettings
 

@@ -4,8 +4,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from dooly_web.inputs import Input, Line
 from simulation.config import Config
+from simulation.inputs import Input, Line
 from simulation.slo import Slo
 from simulation.workloads.spec import WorkloadSpec
 

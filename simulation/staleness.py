@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from profiling.latency import formats, snapshot
-from profiling.latency.coverage import coverage_of
-from profiling.latency.errors import CannotAnswer
+from profiling.costs import formats, snapshot
+from profiling.costs.errors import CannotAnswer
 from simulation.config import Config
 from simulation.deployment import resolve
 
@@ -27,7 +26,7 @@ def _of(config: Config) -> str:
         costs = deployment.step_costs()
     except CannotAnswer as error:
         return str(error)
-    parts = coverage_of(deployment.costing.configuration).parts()
+    parts = deployment.costing.parts()
     facts = deployment.config, deployment.settings, deployment.gpu.price_per_hour
     found = hashlib.sha256(repr((facts, [part.origin.basis for part in parts])).encode())
     for table in _tables(astuple(costs)):

@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from dooly_web.errors import BadInput
 from simulation.core.capacity import longest_request
 from simulation.core.costs import StepCosts
 from simulation.core.metrics import summarize
@@ -19,6 +18,7 @@ from simulation.core.settings import Settings
 from simulation.core.simulator import Progress, simulate
 from simulation.core.workload import Workload
 from simulation.diagnosis import has_growing_queue
+from simulation.inputs import BadInput
 from simulation.slo import Slo, band
 from simulation.workloads.limits import MAX_REQUESTS, MAX_TOTAL_OUTPUT_TOKENS
 from simulation.workloads.sustained import Sustained

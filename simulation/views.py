@@ -12,11 +12,11 @@ from django.urls import reverse
 from django.views.decorators.http import require_safe
 
 from dooly_web.access import admits_guest, may_change, owner_of
-from profiling.latency import snapshot
-from profiling.latency.configuration import DTYPES, VARIANTS
-from profiling.latency.engines import ENGINES, Engine
+from profiling.costs import snapshot
+from profiling.costs.configuration import DTYPES, VARIANTS
+from profiling.costs.engines import ENGINES, Engine
+from profiling.costs.sampling import AUTO
 from profiling.latency.models import Gpu, Trace
-from profiling.latency.sampling import AUTO
 from simulation import checking, tasks
 from simulation.comparing import charts, keeping, reuse, table
 from simulation.comparing.columns import columns_of

@@ -12,6 +12,7 @@ import django
 import pytest
 from django.db import transaction
 
+from profiling.costs.shipped import DATA
 from profiling.probe.versions import TRY_VARIABLE
 from tests.serving import Server, chromium, environment
 
@@ -64,7 +65,7 @@ def shipped_data(django_db_setup, django_db_blocker):
     from profiling.latency import shipped
 
     with django_db_blocker.unblock(), transaction.atomic():
-        shipped.load(Path(shipped.__file__).with_name("data"))
+        shipped.load(DATA)
         yield
         transaction.set_rollback(True)
 

@@ -11,8 +11,8 @@ from rest_framework.response import Response
 from rest_framework.viewsets import ReadOnlyModelViewSet
 
 from dooly_web.errors import describe
+from profiling.costs.errors import Question
 from profiling.latency import serializers, tasks
-from profiling.latency.errors import Question
 from profiling.latency.models import Gpu, ServedModel, Signature, Sweep, Trace
 
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from profiling.latency import generation_configs, hub, quantization
-from profiling.latency.errors import BadData
+from profiling.costs import quantization
+from profiling.costs.errors import BadData
+from profiling.latency import generation_configs, hub
 
 Json = dict[str, Any]
 Files = dict[str, Json]  # By name, without ".json".

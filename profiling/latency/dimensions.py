@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from profiling.latency.formats import SignatureFields
+from profiling.costs.formats import SignatureFields
 
 _BY_REQUEST = {
     "tokens": [("tokens", "tokens")],

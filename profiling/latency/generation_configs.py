@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from profiling.latency import formats
-from profiling.latency.errors import BadData
+from profiling.costs import formats
+from profiling.costs.errors import BadData
 
 Number = Annotated[float, Field(strict=True)]
 

@@ -1,6 +1,6 @@
 """Fetches a model's small files from the Hugging Face Hub, with the user's own token."""
 
-from profiling.latency.errors import BadData
+from profiling.costs.errors import BadData
 
 TIMEOUT_S = 15
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from django.db import transaction
 
-from profiling.latency import checkpoints, quantization
+from profiling.costs import quantization
+from profiling.costs.errors import BadData
+from profiling.latency import checkpoints
 from profiling.latency.checkpoints import Files, Json
-from profiling.latency.errors import BadData
 from profiling.latency.models import ServedModel
 
 _NAME = re.compile(r"\w[\w.\-]*(/\w[\w.\-]*)?", re.ASCII)

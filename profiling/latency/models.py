@@ -1,30 +1,32 @@
-import difflib
+import dataclasses
 import uuid
-from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from collections.abc import Iterable
+from typing import Any, Self, TypeVar
 
 from django.core.exceptions import ValidationError
 from django.core.validators import MinValueValidator, RegexValidator
 from django.db import models, transaction
 from django.db.models.signals import post_delete, post_save
 
-from profiling.latency import formats, quantization
-from profiling.latency.configuration import (
+from profiling.costs import formats, quantization, records
+from profiling.costs.configuration import (
     ATTENTION_BACKENDS,
-    VARIANTS,
-    Configuration,
-    combinations,
-    variants,
 )
-from profiling.latency.engines import VLLM
-from profiling.latency.errors import CannotAnswer
-from profiling.latency.formats import Operation, Subject
-from profiling.latency.sampling import sampler_for
-from profiling.latency.trace_upgrades import upgraded
-from profiling.probe.samplers import GREEDY
+from profiling.costs.engines import VLLM
+from profiling.costs.errors import unknown_gpu, unknown_model
+from profiling.costs.formats import Operation, Subject
+from profiling.costs.trace_upgrades import upgraded
 
 ABOVE_ZERO = [MinValueValidator(1)]
 PLAIN_NAME = RegexValidator(r"\A\w[\w.\- ]*\Z", "Use letters, digits, spaces, '-', '_' and '.'.")
+
+R = TypeVar("R")
+
+
+def as_record(kind: type[R], row: models.Model, **given: Any) -> R:
+    """Its fields are the row's of the same names, unless given."""
+    names = (field.name for field in dataclasses.fields(kind))  # type: ignore[arg-type]
+    return kind(**{name: getattr(row, name) for name in names if name not in given}, **given)
 
 
 def _check_device_names(names: Any) -> None:
@@ -74,8 +76,11 @@ class Gpu(models.Model):
     def named(cls, name: str) -> Self:
         if gpu := cls.objects.filter(name=name).first():
             return gpu
-        known = ", ".join(cls.objects.values_list("name", flat=True))
-        raise CannotAnswer(f"Unknown GPU {name!r}. Known GPUs: {known}.", "gpu")
+        raise unknown_gpu(name, cls.objects.values_list("name", flat=True))
+
+    @property
+    def record(self) -> records.Gpu:
+        return as_record(records.Gpu, self)
 
 
 class ServedModel(models.Model):
@@ -114,20 +119,13 @@ class ServedModel(models.Model):
     def named(cls, name: str) -> Self:
         if model := cls.objects.filter(name=name).first():
             return model
-        raise CannotAnswer(
-            f"Unknown model {name!r}.{cls.suggestion(name)} Add it on the Models page, "
-            "or with POST /api/v1/models/.",
-            "model",
-        )
+        raise unknown_model(name, cls.objects.values_list("name", flat=True))
 
-    @classmethod
-    def suggestion(cls, name: str) -> str:
-        """A sentence, after a space, with the stored names that are like this one; or nothing."""
-        names = {known.lower(): known for known in cls.objects.values_list("name", flat=True)}
-        wanted = name.lower()[:200]
-        close = [known for known in names if wanted in known]
-        close = close[:3] or difflib.get_close_matches(wanted, names)
-        return f" Did you mean {' or '.join(names[known] for known in close)}?" if close else ""
+    @property
+    def record(self) -> records.Model:
+        dtypes = {VLLM.name: self.default_dtype, **self.other_default_dtypes}
+        has_failed = self.status == self.Status.FAILED
+        return as_record(records.Model, self, auto_dtypes=dtypes, has_failed=has_failed)
 
     @property
     def weights_refusal(self) -> str:
@@ -138,18 +136,12 @@ class ServedModel(models.Model):
     def problem(self) -> str:
         return self.weights_refusal or self.error
 
-    def auto_dtype(self, engine: str) -> str:
-        """Empty until that engine has chosen one. Engines differ over float32 checkpoints."""
-        others = self.other_default_dtypes
-        return self.default_dtype if engine == VLLM.name else others.get(engine, "")
-
     @transaction.atomic
     def add_trace(
         self, record: formats.TraceRecord, *, auto_dtype: bool, shipped: bool = False
     ) -> "Trace":
         """Store a trace. `auto_dtype` says that the engine chose its dtype."""
-        values = record.model_dump(exclude={"operations"})
-        values |= {name: round(size) for name, size in values.pop("memory").items()}
+        values = records.trace_fields(record)
         key = {name: values.pop(name) for name in Trace.KEY}
         trace = self.traces.filter(**key).first() or Trace(model=self, **key)
         vars(trace).update(values, shipped=shipped)
@@ -212,46 +204,13 @@ class Trace(models.Model):
         operations = upgraded(operations)
         self.operations = [operation.model_dump() for operation in operations]
         self.save()
-        choices = variants(self.engine)
-        listed = [
-            _with_settings(operation, settings)
-            for operation in operations
-            for settings in combinations({name: choices[name] for name in operation.varies_with})
-        ]
+        listed = records.every_variant(self.engine, operations)
         # Finding the difference takes a join, which on stale statistics is slow in PostgreSQL.
         self.signatures.set(Signature.store(listed), clear=True)
 
-    def sampler(self, sampling: str) -> str:
-        return sampler_for(sampling, self.model.generation_config)
-
-    def configuration(self, gpu: str, **settings: Any) -> Configuration:
-        """One that runs this trace."""
-        own = {
-            "tensor_parallel_size": self.tensor_parallel_size,
-            "enforce_eager": self.enforce_eager,
-            "dtype": "auto" if self.dtype == self.model.auto_dtype(self.engine) else self.dtype,
-        }
-        return Configuration.of(self.model.name, gpu, self.engine, **own | settings)
-
-    def operations_with(self, settings: Mapping[str, Any]) -> list[Operation]:
-        """The operations with these settings filled in, one per signature and stage."""
-        settings = {**settings, "sampling": self.sampler(settings["sampling"])}
-        merged: dict[tuple[str, str], Operation] = {}
-        for stored in self.operations:
-            operation = _with_settings(Operation.model_validate(stored), settings)
-            first = merged.setdefault((operation.signature.id, operation.stage), operation)
-            if first is not operation:
-                first.calls += operation.calls
-        return list(merged.values())
-
-
-def _with_settings(operation: Operation, settings: Mapping[str, Any]) -> Operation:
-    attrs = operation.signature.attrs | {name: settings[name] for name in operation.varies_with}
-    # What a signature was measured with unless it says otherwise.
-    usual = {"load_format": "auto"} | ({"sampling": GREEDY} if operation.stage == "sample" else {})
-    attrs = {name: v for name, v in attrs.items() if name not in usual or usual[name] != v}
-    signature = operation.signature.model_copy(update={"attrs": attrs})
-    return operation.model_copy(update={"signature": signature})
+    @property
+    def record(self) -> records.Trace:
+        return as_record(records.Trace, self, model=self.model.record)
 
 
 class Signature(models.Model):
@@ -294,7 +253,7 @@ class Signature(models.Model):
 
 
 class Run(models.Model):
-    """One process of the probe on one machine."""
+    """One process of the probe on one machine, or one table of another tool's figures."""
 
     id = models.CharField(primary_key=True, max_length=200)
     gpu = models.ForeignKey(Gpu, models.PROTECT, related_name="runs")
@@ -306,6 +265,9 @@ class Run(models.Model):
     date = models.DateTimeField()
     total_memory_bytes = models.BigIntegerField()
     libraries = models.JSONField()
+    source = models.CharField(
+        max_length=10, default=formats.MEASURED, choices=[(s, s) for s in formats.SOURCES[:2]]
+    )
     retired = models.BooleanField(default=False, help_text="Leave it out of every prediction.")
 
     class Meta:
@@ -342,18 +304,6 @@ class Sweep(models.Model):
 
     def __str__(self) -> str:
         return f"{self.signature} on {self.run}"
-
-    def was_made_for(self, configuration: Configuration) -> bool:
-        """A sweep that names no settings counts as made for the plainest that run it."""
-        asked = configuration.model, configuration.gpu, configuration.engine
-        if (self.profiled_for, self.run.gpu.name, self.run.engine) != asked:
-            return False
-        plain = Configuration.of(*asked).settings
-        implied = {name: value for name, value in self.signature.attrs.items() if name in VARIANTS}
-        # Few sweeps depend on these two, and then their signatures say so.
-        either = {name: getattr(configuration, name) for name in ("sampling", "load_format")}
-        made_for = (self.settings or plain | implied) | either
-        return made_for.items() <= configuration.settings.items()
 
 
 class Measurement(models.Model):

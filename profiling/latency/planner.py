@@ -5,22 +5,23 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from profiling.latency import formats, lending, snapshot, sustained_load
-from profiling.latency.configuration import DEFAULT_LIMITS, Configuration
-from profiling.latency.engines import release
-from profiling.latency.errors import CannotAnswer
-from profiling.latency.formats import Operation, SignatureFields
-from profiling.latency.models import Gpu, ServedModel, Sweep, Trace
-from profiling.latency.reach import Reach
-from profiling.latency.snapshot import Place, Snapshot, covers
-from profiling.latency.sourcing import find_origin
-from profiling.latency.tracing import find_trace
+from profiling.costs import formats, lending, snapshot, sustained_load
+from profiling.costs.configuration import DEFAULT_LIMITS, Configuration
+from profiling.costs.coverage import needed_limits, own_limits
+from profiling.costs.engines import release
+from profiling.costs.errors import CannotAnswer
+from profiling.costs.formats import Operation, SignatureFields
+from profiling.costs.reach import Reach
+from profiling.costs.records import Gpu, Model, Place, Sweep
+from profiling.costs.snapshot import Snapshot, covers
+from profiling.costs.sourcing import find_origin
+from profiling.costs.traces import find_trace
 
 
 @dataclass
 class Task:
     operation: Operation
-    model: ServedModel
+    model: Model
     configuration: Configuration
     limits: dict[str, int]
     covered: dict[str, int] | None  # What is stored already; only the rest is measured.
@@ -86,14 +87,6 @@ def on_one_gpu(operation: Operation) -> bool:
     return not operation.is_collective
 
 
-def needed_limits(
-    signature: SignatureFields, trace: Trace, limits: Mapping[str, int] = DEFAULT_LIMITS
-) -> dict[str, int]:
-    """How far a sweep must reach to serve this model."""
-    own = _own_limits(trace, limits)
-    return {name: own[name] for name in formats.AXIS_LIMITS[signature.axis]}
-
-
 def make_plan(
     configurations: Sequence[Configuration],
     limits: Mapping[str, int] = DEFAULT_LIMITS,
@@ -109,8 +102,9 @@ def make_plan(
     }
     if len(targets) > 1:
         raise CannotAnswer(f"One plan cannot hold both {' and '.join(sorted(targets))}.")
-    plan = Plan(Gpu.named(configurations[0].gpu), traces[0].engine, traces[0].engine_version)
-    known, place = snapshot.current(), Place(plan.gpu.name, plan.engine, plan.engine_version)
+    known = snapshot.current()
+    plan = Plan(known.gpu(configurations[0].gpu), traces[0].engine, traces[0].engine_version)
+    place = Place(plan.gpu.name, plan.engine, plan.engine_version)
     recorded = known.sweeps
     stored = {} if fresh else stored_sweeps(known, place)
 
@@ -132,7 +126,7 @@ def make_plan(
                 account.reused.append((operation, planned.model.name))
             elif wanted(operation):
                 # This may replace a shorter task, whose model cannot run the longer context.
-                own = _own_limits(trace, limits)
+                own = own_limits(trace, limits)
                 seconds = _typical_seconds(signature, recorded)
                 task = Task(
                     operation, trace.model, configuration, own, reached.covered(own), seconds
@@ -144,10 +138,11 @@ def make_plan(
                 account.left_out.append(operation)
 
     load = sustained_load.OPERATION
-    is_stored = not fresh and sustained_load.sweeps_on(known, plan.gpu)
+    sources = {sweep.run.source for sweep in sustained_load.sweeps_on(known, plan.gpu)}
+    is_stored = not fresh and formats.MEASURED in sources
     if plan.gpu.compute_capability > 0 and not is_stored and wanted(load):
         seconds = _typical_seconds(load.signature, recorded)
-        own = _own_limits(traces[0], limits)
+        own = own_limits(traces[0], limits)
         task = Task(load, traces[0].model, configurations[0], own, None, seconds)
         plan.tasks[load.signature.id] = task
         plan.accounts[0].new.append(task)
@@ -155,10 +150,10 @@ def make_plan(
 
 
 def stored_sweeps(known: Snapshot, place: Place, after: int = 0) -> dict[str, list[Sweep]]:
-    """By signature, the usable sweeps of this GPU's runs whose ids are above `after`."""
+    """By signature, the usable measured sweeps on this GPU whose ids are above `after`."""
     stored: dict[str, list[Sweep]] = {}
     for sweep in known.sweeps:
-        if _place_of(sweep) == place and sweep.id > after:
+        if _place_of(sweep) == place and sweep.id > after and sweep.run.source == formats.MEASURED:
             stored.setdefault(sweep.signature_id, []).append(sweep)
     return stored
 
@@ -173,7 +168,7 @@ def reach_of(known: Snapshot, place: Place, sweeps: list[Sweep]) -> Reach:
         return Reach({})
     if sweeps[0].signature.axis != "host":
         return known.pool_of(sweeps, _place_of(sweeps[0])).in_use
-    origin = find_origin(known, sweeps[0].signature.subject, place)
+    origin = find_origin(known, sweeps[0].subject, place)
     return origin.pool.in_use if origin and origin.pool else Reach({})
 
 
@@ -187,12 +182,9 @@ def _lent(known: Snapshot, place: Place, key: str, needed: Mapping[str, int]) ->
             for other, pools in known.gpu_pools.items()
             if other.device == place.device and (pool := pools.get(key))
         ]
+    offers = [[s for s in each if s.run.source == formats.MEASURED] for each in offers]
     enough = (each for each in offers if each and not reach_of(known, place, each).lacks(needed))
     return next(enough, [])
-
-
-def _own_limits(trace: Trace, limits: Mapping[str, int]) -> dict[str, int]:
-    return {**limits, "context": min(limits["context"], trace.max_model_len)}
 
 
 def _typical_seconds(signature: SignatureFields, recorded: Sequence[Sweep]) -> float | None:

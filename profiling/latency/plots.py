@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from profiling.latency.configuration import DEFAULT_LIMITS
-from profiling.latency.fits import Curve
+from profiling.costs.configuration import DEFAULT_LIMITS
+from profiling.costs.fits import Curve
+from profiling.costs.formats import MEASURED
+from profiling.costs.sourcing import Origin
 from profiling.latency.reuse import Reuse
-from profiling.latency.sourcing import MEASURED, Origin
 
 Figure = dict[str, Any]
 

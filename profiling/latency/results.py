@@ -3,16 +3,15 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from datetime import UTC
 from pathlib import Path
 from typing import Any
 
 from django.db import connection, transaction
 
-from profiling.latency import formats
-from profiling.latency.errors import BadData, CannotAnswer
-from profiling.latency.files import read_text
-from profiling.latency.formats import Failed, Header, Measured
+from profiling.costs import formats
+from profiling.costs.errors import BadData, CannotAnswer
+from profiling.costs.files import read_text
+from profiling.costs.formats import Failed, Header, Measured
 from profiling.latency.models import Gpu, Measurement, Run, Signature, Sweep
 
 
@@ -132,8 +131,6 @@ def _store_run(header: Header) -> Run:
         )
     if provenance.device_name == "CPU" and gpu.compute_capability:
         raise BadData(f"measured on a CPU, which cannot stand for {gpu}")
-    if provenance.date.tzinfo is None:
-        provenance.date = provenance.date.replace(tzinfo=UTC)
     identity = {"gpu": gpu, "engine": header.engine, "engine_version": header.engine_version}
     run, created = Run.objects.get_or_create(
         id=header.run, defaults=identity | provenance.model_dump()

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from profiling.latency.configuration import Configuration
-from profiling.latency.coverage import coverage_of
-from profiling.latency.engines import ENGINES, release
-from profiling.latency.errors import CannotAnswer
-from profiling.latency.models import Sweep, Trace
-from profiling.latency.planner import needed_limits
-from profiling.latency.snapshot import Snapshot, covers, reach
-from profiling.latency.sourcing import MEASURED
+from profiling.costs.configuration import Configuration
+from profiling.costs.coverage import coverage_of, needed_limits
+from profiling.costs.engines import ENGINES, release
+from profiling.costs.errors import CannotAnswer
+from profiling.costs.formats import MEASURED
+from profiling.costs.records import Sweep
+from profiling.costs.snapshot import Snapshot, covers, reach
+from profiling.latency.models import Trace
 
 PAPER_SAVING = 0.564
 
@@ -59,8 +59,8 @@ def reuse_among(configurations: Iterable[Configuration], snapshot: Snapshot) -> 
         sweeps = _sweeps_needed(configuration, snapshot)
         if not sweeps:
             continue
-        new = [sweep for sweep in sweeps if sweep.pk not in paid]
-        paid.update(sweep.pk for sweep in new)
+        new = [sweep for sweep in sweeps if sweep.id not in paid]
+        paid.update(sweep.id for sweep in new)
         signatures = {sweep.signature_id for sweep in sweeps}
         unseen = signatures - reuse.signatures
         reuse.signatures |= signatures

@@ -5,10 +5,10 @@ from typing import Any
 
 from rest_framework import serializers
 
+from profiling.costs.errors import BadData, Question
+from profiling.costs.quantization import WEIGHT_FORMATS
 from profiling.latency import checkpoints, model_configs
-from profiling.latency.errors import BadData, Question
 from profiling.latency.models import Gpu, Measurement, Run, ServedModel, Signature, Sweep, Trace
-from profiling.latency.quantization import WEIGHT_FORMATS
 
 
 class KnownKeysOnly(serializers.ModelSerializer):
@@ -100,6 +100,7 @@ class RunSerializer(serializers.ModelSerializer):
         model = Run
         fields = [
             "id", "gpu", "engine", "engine_version", "device_name", "driver", "host_cpu", "date",
+            "source",
             "libraries", "retired",
         ]  # fmt: skip
 

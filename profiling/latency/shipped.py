@@ -1,31 +1,31 @@
 """Loads the GPUs, traces and measurements that come with Dooly, and keeps the user's own."""
 
-import csv
 import hashlib
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from django.db import transaction
 
-from profiling.latency import formats, trace_upgrades
-from profiling.latency.configuration import VARIANTS
-from profiling.latency.engines import ENGINES, release
-from profiling.latency.files import read_text
-from profiling.latency.gpu_catalog import GPUS
+from profiling.costs import formats, trace_upgrades
+from profiling.costs.configuration import VARIANTS
+from profiling.costs.engines import ENGINES, release
+from profiling.costs.gpu_catalog import GPUS
+from profiling.costs.shipped import (
+    DATA,
+    generation_configs,
+    measurement_files,
+    model_files,
+    models_in,
+)
 from profiling.latency.models import Gpu, Run, ServedModel, Stamp, Sweep, Trace
 from profiling.latency.results import Importer
-from profiling.latency.tracing import PLAIN
-
-DATA = Path(__file__).parent / "data"
 
 
 def load(folder: Path | None = None) -> None:
     """Bring the database up to date with the shipped files. Quick when they have not changed."""
     folder = folder or DATA
-    models = [*folder.glob("models.jsonl.xz"), *sorted(folder.glob("models-*.jsonl.xz"))]
-    measurements = sorted(folder.glob("measurements/*.jsonl.xz"))
+    models, measurements = model_files(folder), measurement_files(folder)
     _when_changed("gpus", formats.digest(GPUS), load_gpus)
     _when_changed("models", _digest(models), lambda: _load_models(models))
     _when_changed("traces", formats.digest([trace_upgrades.VERSION, VARIANTS]), _upgrade_traces)
@@ -57,16 +57,7 @@ def load_gpus() -> None:
 
 
 def _load_models(paths: list[Path]) -> None:
-    """models.jsonl.xz is vLLM's, and models-ENGINE.jsonl.xz another engine's."""
-    entries: dict[str, dict[str, Any]] = {}
-    for path in paths:
-        engine = path.name.removesuffix(".jsonl.xz").partition("-")[2]
-        for line in map(json.loads, filter(str.strip, read_text(path).split("\n"))):
-            entry = entries.setdefault(line["name"], line | {"traces": [], "refusals": {}})
-            entry["traces"] += line.get("traces", [])
-            if engine and "error" in line:
-                entry["refusals"][release(engine)] = line["error"]
-    for entry in entries.values():
+    for entry in models_in(paths):
         _load_model(entry)
 
 
@@ -83,14 +74,11 @@ def _load_model(entry: dict[str, Any]) -> None:
     model.config = entry["config"]
     others = {key: why for key, why in model.refusals.items() if key not in map(release, ENGINES)}
     model.refusals = others | entry["refusals"]
-    if "error" in entry and entry["traces"]:  # Only another engine can run it.
-        model.refusals[PLAIN] = entry["error"]
     if "error" in entry and not model.traces.exists():
         model.status, model.error = ServedModel.Status.FAILED, entry["error"]
     model.save()
     engines: set[str] = set()
-    for trace in entry["traces"]:
-        record = formats.parse_versioned(formats.TraceRecord, "dooly-trace", trace)
+    for record in entry["traces"]:
         model.add_trace(record, auto_dtype=record.engine not in engines, shipped=True)
         engines.add(record.engine)
 
@@ -101,9 +89,7 @@ def _upgrade_traces() -> None:
 
 
 def _load_sampling(paths: list[Path]) -> None:
-    """What each model's generation_config.json sets. An empty cell is a key that it lacks."""
-    for row in (row for path in paths for row in csv.DictReader(path.read_text().splitlines())):
-        name, figures = row.pop("model"), {key: json.loads(row[key]) for key in row if row[key]}
+    for name, figures in generation_configs(paths).items():
         for model in ServedModel.objects.filter(name=name):
             if model.shipped or not model.generation_config and model.traces.filter(shipped=True):
                 model.generation_config = figures

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from profiling.latency.configuration import ATTENTION_BACKENDS, Configuration, combinations
-from profiling.latency.engines import SGLANG
+from profiling.costs.configuration import ATTENTION_BACKENDS, Configuration, combinations
+from profiling.costs.engines import SGLANG
 from profiling.probe.samplers import SAMPLERS
 
 PAPER_MODELS = (

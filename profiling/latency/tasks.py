@@ -6,10 +6,11 @@ from celery import shared_task
 from django.db import transaction
 from django.db.models import Q
 
+from profiling.costs.configuration import Configuration
+from profiling.costs.engines import ENGINES
+from profiling.costs.errors import CannotAnswer
+from profiling.costs.traces import INSTALL_HINT
 from profiling.latency import tracing
-from profiling.latency.configuration import Configuration
-from profiling.latency.engines import ENGINES
-from profiling.latency.errors import CannotAnswer
 from profiling.latency.models import ServedModel
 
 logger = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ def queue_trace(model: ServedModel) -> None:
 
 def queue_untraced() -> None:
     """Start again what a stop cut short, and what failed only for want of an engine."""
-    waiting = Q(status=ServedModel.Status.PENDING) | Q(error=tracing.INSTALL_HINT)
+    waiting = Q(status=ServedModel.Status.PENDING) | Q(error=INSTALL_HINT)
     for model in ServedModel.objects.filter(waiting):
         model.status, model.error = ServedModel.Status.PENDING, ""
         model.save()
@@ -34,7 +35,7 @@ def trace_model(model_id: int) -> None:
     pending = ServedModel.objects.filter(pk=model_id, status=ServedModel.Status.PENDING)
     if not (model := pending.first()):
         return
-    error = tracing.INSTALL_HINT
+    error = INSTALL_HINT
     try:
         if engine := next(filter(tracing.has_engine, ENGINES), None):  # Others, when asked for.
             tracing.ensure_trace(Configuration.of(model.name, "", engine))

@@ -1,4 +1,4 @@
-"""Finds a configuration's trace, or has the probe make it in a process of its own."""
+"""Has the probe make a configuration's trace, in a process of its own, and stores it."""
 
 import atexit
 import json
@@ -12,30 +12,24 @@ from pathlib import Path
 
 from django.db import transaction
 
-from profiling.latency import formats, snapshot
-from profiling.latency.configuration import Configuration
-from profiling.latency.engines import VLLM, engine_named, release
+from profiling.costs import formats
+from profiling.costs.configuration import Configuration
+from profiling.costs.engines import VLLM, release
+from profiling.costs.errors import BadData, CannotAnswer, TraceNeeded
+from profiling.costs.records import Trace
+from profiling.costs.stores import default_store
+from profiling.costs.traces import describe, find_trace, install_hint, stored_trace
 from profiling.latency.environments import installed_version
-from profiling.latency.errors import BadData, CannotAnswer, TraceNeeded
-from profiling.latency.models import ServedModel, Trace
+from profiling.latency.models import ServedModel
 from profiling.probe import engines as installed
 
 PROBE = [sys.executable, "-m", "profiling.probe"]
 TIMEOUT_S = 900
-PLAIN = "its default settings"  # On vLLM, as a key of a model's refusals.
 BROKEN_INSTALLATION = re.compile(
     r"^(ImportError|ModuleNotFoundError)|is not installed: pip|is installed; the probe supports"
 )
 
 _one_at_a_time = threading.Lock()  # A trace takes a core and over a gigabyte.
-
-
-def install_hint(engine: str) -> str:
-    known = engine_named(engine)
-    return f"Tracing needs {known.title} but no GPU. {known.install}"
-
-
-INSTALL_HINT = install_hint(VLLM.name)
 
 
 def can_trace() -> bool:
@@ -53,42 +47,12 @@ def probe_for(engine: str) -> list[str]:
     return installed.probe_command(engine) if elsewhere else PROBE
 
 
-def find_trace(configuration: Configuration, *, elsewhere: bool = False) -> Trace:
-    """Raises TraceNeeded if `ensure_trace` could help, and CannotAnswer if it could not.
-
-    With `elsewhere` another machine will trace, so this one need not have the engine.
-    """
-    model, engine = ServedModel.named(configuration.model), engine_named(configuration.engine)
-    configuration.check()
-    if reason := model.weights_refusal:
-        raise CannotAnswer(reason, "model")
-    if trace := _stored(model, configuration):
-        return trace
-    wanted, field = _describe(configuration)
-    # Another engine, or another version, may build what the usual one could not.
-    is_usual = engine == VLLM and not configuration.engine_version
-    has_failed = model.status == ServedModel.Status.FAILED and is_usual
-    if has_failed and not (elsewhere and model.error == INSTALL_HINT):
-        raise CannotAnswer(f"{model} could not be traced: {model.error}", "model")
-    _check_heads_divide(model, configuration.tensor_parallel_size)
-    if reason := model.refusals.get(wanted):
-        raise CannotAnswer(f"{model} cannot run with {wanted}: {reason}", field)
-    missing, version = f"{model} has not been traced with {wanted}.", configuration.engine_version
-    if elsewhere or has_engine(engine.name) and _is_installed(engine.name, version):
-        raise TraceNeeded(missing, field)
-    held = {*model.traces.filter(engine=engine.name).values_list("engine_version", flat=True)}
-    if version and version not in held:
-        raise CannotAnswer(
-            f"{missing} The database holds {', '.join(sorted(held)) or 'no other version'}. "
-            f"A job can trace it on a worker that has {release(engine.name, version)}.",
-            "engine_version",
-        )
-    hint = f"It needs {release(engine.name, version)}." if has_engine(engine.name) else None
-    raise CannotAnswer(f"{missing} {hint or install_hint(engine.name)}", field)
-
-
-def _is_installed(engine: str, version: str) -> bool:
-    return not version or version == installed_version(engine)
+def why_not_trace(engine: str, version: str) -> str:
+    """Empty if this machine can. An empty version is any."""
+    if not has_engine(engine):
+        return install_hint(engine)
+    is_installed = not version or version == installed_version(engine)
+    return "" if is_installed else f"It needs {release(engine, version)}."
 
 
 def ensure_trace(configuration: Configuration) -> Trace:
@@ -98,54 +62,13 @@ def ensure_trace(configuration: Configuration) -> Trace:
     except TraceNeeded:
         with _one_at_a_time:
             model = ServedModel.named(configuration.model)
-            if not _stored(model, configuration):
+            if not stored_trace(model.record, configuration, default_store()):
                 _trace(model, configuration)
     return find_trace(configuration)
 
 
-def _stored(model: ServedModel, configuration: Configuration) -> Trace | None:
-    """Of several versions, the one asked for, or else the best measured, or else the first."""
-    engine, dtype = configuration.engine, configuration.dtype
-    traces = model.traces.filter(
-        engine=engine,
-        tensor_parallel_size=configuration.tensor_parallel_size,
-        enforce_eager=configuration.enforce_eager,
-        dtype=model.auto_dtype(engine) if dtype == "auto" else dtype,
-    )
-    by_version = {trace.engine_version: trace for trace in traces.order_by("-shipped", "id")}
-    if configuration.engine_version:
-        return by_version.get(configuration.engine_version)
-    measured = snapshot.current().versions(engine, configuration.gpu) if len(by_version) > 1 else ()
-    return next((by_version[v] for v in (*measured, *by_version) if v in by_version), None)
-
-
-def _describe(configuration: Configuration) -> tuple[str, str]:
-    """The engine and settings that shape a trace, and the first that is not the default."""
-    plain = Configuration(configuration.model, configuration.gpu)
-    changed = {
-        name: f"{name}={str(getattr(configuration, name)).lower()}"
-        for name in ("tensor_parallel_size", "dtype", "enforce_eager")
-        if getattr(configuration, name) != getattr(plain, name)
-    }
-    if configuration.engine != plain.engine or configuration.engine_version:
-        name = "engine_version" if configuration.engine == plain.engine else "engine"
-        changed[name] = release(configuration.engine, configuration.engine_version)
-    return " and ".join(changed.values()) or PLAIN, next(iter(changed), "model")
-
-
-def _check_heads_divide(model: ServedModel, size: int) -> None:
-    """The commonest refusal, which need not wait for the engine."""
-    text = model.config.get("text_config") or model.config
-    heads = text.get("num_attention_heads") if isinstance(text, dict) else None
-    if isinstance(heads, int) and heads % size:
-        raise CannotAnswer(
-            f"The {heads} attention heads of {model} cannot be split over {size} GPUs.",
-            "tensor_parallel_size",
-        )
-
-
 def _trace(model: ServedModel, configuration: Configuration) -> None:
-    _, field = _describe(configuration)
+    _, field = describe(configuration)
     done = _run_probe(model, configuration)
     reason = (done.stderr.strip().splitlines() or ["the probe gave no reason"])[-1][:2000]
     if done.returncode not in (0, 1):  # Killed, so it may work another time.
@@ -157,7 +80,7 @@ def store_trace(
     model: ServedModel, configuration: Configuration, output: str | None, reason: str = ""
 ) -> None:
     """Store the trace that the probe printed or, without one, the engine's reason for refusing."""
-    wanted, field = _describe(configuration)
+    wanted, field = describe(configuration)
     if output is None and BROKEN_INSTALLATION.search(reason):  # No fault of the model's.
         engine = release(configuration.engine)
         raise CannotAnswer(f"{engine} is not fit to trace {model}: {reason}", "engine")

@@ -9,18 +9,27 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, render
 from django.views.decorators.http import require_safe
 
-from profiling.latency import plots, snapshot, suites, support, tracing
-from profiling.latency.configuration import VARIANTS, Configuration
-from profiling.latency.coverage import Availability, availability, coverage_of, with_default_backend
+from profiling.costs import snapshot, support
+from profiling.costs.configuration import VARIANTS, Configuration
+from profiling.costs.coverage import (
+    Availability,
+    availability,
+    coverage_of,
+    needed_limits,
+    with_default_backend,
+)
+from profiling.costs.engines import ENGINES, VLLM, Engine, release
+from profiling.costs.errors import CannotAnswer
+from profiling.costs.formats import MEASURED
+from profiling.costs.quantization import WEIGHT_FORMATS
+from profiling.costs.records import Gpu, Place
+from profiling.costs.snapshot import Snapshot
+from profiling.costs.sourcing import Origin, find_origin
+from profiling.costs.traces import INSTALL_HINT
+from profiling.latency import plots, suites, tracing
 from profiling.latency.dimensions import dimensions, swept
-from profiling.latency.engines import ENGINES, VLLM, Engine, release
-from profiling.latency.errors import CannotAnswer
-from profiling.latency.models import Gpu, ServedModel, Signature, Trace
-from profiling.latency.planner import needed_limits
-from profiling.latency.quantization import WEIGHT_FORMATS
+from profiling.latency.models import ServedModel, Signature, Trace
 from profiling.latency.reuse import PAPER_SAVING, reuse_among, traced_configurations
-from profiling.latency.snapshot import Place, Snapshot
-from profiling.latency.sourcing import MEASURED, Origin, find_origin
 
 USABLE_MEMORY = 0.88  # What an engine takes by default, less room for activations.
 
@@ -34,7 +43,7 @@ def models(request: HttpRequest) -> HttpResponse:
     context = {
         "models": MODELS.order_by("shipped", "name"),
         "weight_formats": WEIGHT_FORMATS,
-        "install_hint": "" if any(map(tracing.has_engine, ENGINES)) else tracing.INSTALL_HINT,
+        "install_hint": "" if any(map(tracing.has_engine, ENGINES)) else INSTALL_HINT,
     }
     return render(request, "latency/models.html", context)
 
@@ -103,7 +112,7 @@ def signature(request: HttpRequest, pk: str) -> HttpResponse:
     if trace:
         context["engine"] = ENGINES.get(trace.engine, VLLM)
     here = [o.pool for o in origins.values() if o.source == MEASURED and o.gpu == gpu and o.pool]
-    if trace and all(p.in_use.lacks(needed_limits(subject.signature, trace)) for p in here):
+    if trace and all(p.in_use.lacks(needed_limits(subject.signature, trace.record)) for p in here):
         context["configuration"] = configuration_that_runs(row, trace, gpu)
     return render(request, "latency/signature.html", context)
 
@@ -177,4 +186,4 @@ def configuration_that_runs(row: Signature, trace: Trace, gpu: Gpu) -> Configura
     settings |= {name: row.attrs[name] for name in VARIANTS if name in row.attrs}
     if trace.engine_version not in snapshot.current().versions(trace.engine, gpu.name)[:1]:
         settings["engine_version"] = trace.engine_version
-    return trace.configuration(gpu.name, **settings)
+    return trace.record.configuration(gpu.name, **settings)

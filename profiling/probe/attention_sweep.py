@@ -9,7 +9,7 @@ from itertools import islice
 
 import torch
 
-from profiling.latency import attention_model
+from profiling.costs import attention_model
 from profiling.probe import batches, timing
 from profiling.probe.bench import Bench, Json, Sweep, unless_out_of_memory
 from profiling.probe.curves import TOLERANCE

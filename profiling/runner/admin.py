@@ -10,11 +10,11 @@ from django.shortcuts import get_object_or_404, redirect
 from django.urls import path
 from django.views.decorators.http import require_POST
 
-from profiling.latency.configuration import DEFAULT_LIMITS
+from profiling.costs.configuration import DEFAULT_LIMITS
+from profiling.costs.errors import BadData, CannotAnswer
 from profiling.latency.curation import changes
 from profiling.latency.curation.admin import ReadOnlyAdmin
 from profiling.latency.curation.models import Change
-from profiling.latency.errors import BadData, CannotAnswer
 from profiling.latency.models import Sweep
 from profiling.latency.views import configuration_that_runs
 from profiling.runner import jobs
@@ -62,7 +62,7 @@ def _start_job(sweep: Sweep, user: Any, why: str) -> Job:
     if trace is None:
         raise CannotAnswer("No stored model runs this signature, so it cannot be measured.")
     limits = {name: max(usual, sweep.limits.get(name, 0)) for name, usual in DEFAULT_LIMITS.items()}
-    configuration = configuration_that_runs(signature, trace, gpu)
+    configuration = configuration_that_runs(signature, trace, gpu.record)
     job = jobs.create(configuration, owner=user, limits=limits, only=[signature.id], fresh=True)
     what = f"{signature} on {gpu}, in job {job.pk}"
     changes.record(Change.Action.MEASURE, what, [signature.id], who=user.get_username(), why=why)

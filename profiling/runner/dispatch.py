@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
-from profiling.latency import formats, planner, snapshot
-from profiling.latency.collectives import gpus_needed
-from profiling.latency.errors import CannotAnswer, TraceNeeded
+from profiling.costs import formats, snapshot
+from profiling.costs.collectives import gpus_needed
+from profiling.costs.errors import CannotAnswer, TraceNeeded
+from profiling.costs.records import Place
+from profiling.costs.traces import find_trace
+from profiling.latency import planner
 from profiling.latency.models import Gpu, ServedModel
-from profiling.latency.snapshot import Place
-from profiling.latency.tracing import find_trace
 from profiling.runner import jobs
 from profiling.runner.messages import Order, TraceOrder
 from profiling.runner.models import Assignment, Host, Job, Task, locked, silence_limit

@@ -8,13 +8,13 @@ from typing import Any
 from django.db.models import Max
 from django.utils import timezone
 
-from profiling.latency import collectives, support
-from profiling.latency.configuration import DEFAULT_LIMITS, Configuration
-from profiling.latency.errors import CannotAnswer, TraceNeeded
-from profiling.latency.formats import Operation
+from profiling.costs import collectives, support
+from profiling.costs.configuration import DEFAULT_LIMITS, Configuration
+from profiling.costs.errors import CannotAnswer, TraceNeeded
+from profiling.costs.formats import Operation
+from profiling.costs.traces import find_trace
 from profiling.latency.models import Gpu, ServedModel, Sweep
 from profiling.latency.planner import make_plan
-from profiling.latency.tracing import find_trace
 from profiling.runner.messages import TraceOrder
 from profiling.runner.models import Assignment, Host, Job, Task, locked
 
@@ -59,7 +59,7 @@ def plan(job: Job) -> None:
         job.write("The model must be traced first.")
         return
     operations = trace.operations_with(configuration.settings)
-    support.check(configuration, gpu, trace, operations)
+    support.check(configuration, gpu.record, trace, operations)
     gpus = _most_gpus(gpu, trace.engine, trace.engine_version)
 
     def wanted(operation: Operation) -> bool:

@@ -9,9 +9,9 @@ from uuid import UUID
 
 from pydantic import Field, TypeAdapter
 
-from profiling.latency.configuration import DTYPES
-from profiling.latency.engines import ENGINES, VLLM
-from profiling.latency.formats import Count, Record
+from profiling.costs.configuration import DTYPES
+from profiling.costs.engines import ENGINES, VLLM
+from profiling.costs.formats import Count, Record
 
 HEARTBEAT_S = 2.0
 START_TASK, STOP_TASK = "dooly.start", "dooly.stop"

@@ -11,7 +11,7 @@ from django.db import models, transaction
 from django.urls import reverse
 from django.utils import timezone
 
-from profiling.latency.configuration import Configuration
+from profiling.costs.configuration import Configuration
 from profiling.latency.models import Stamp
 
 LOG_CHARACTERS = 100_000

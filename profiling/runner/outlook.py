@@ -5,7 +5,7 @@ from statistics import fmean
 
 from django.utils import timezone
 
-from profiling.latency.collectives import gpus_needed
+from profiling.costs.collectives import gpus_needed
 from profiling.latency.models import Gpu, Stamp
 from profiling.runner import dispatch
 from profiling.runner.coordinator import BROKER_FAULT

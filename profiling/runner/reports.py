@@ -5,10 +5,11 @@ from uuid import UUID
 from django.db import DataError, transaction
 from django.utils import timezone
 
-from profiling.latency import formats, tracing
+from profiling.costs import formats
+from profiling.costs.errors import BadData, CannotAnswer
+from profiling.costs.formats import Failed, Header, Measured, SignatureFields
+from profiling.latency import tracing
 from profiling.latency.curation.changes import set_retired
-from profiling.latency.errors import BadData, CannotAnswer
-from profiling.latency.formats import Failed, Header, Measured, SignatureFields
 from profiling.latency.models import Run, ServedModel
 from profiling.latency.results import Importer
 from profiling.runner import jobs

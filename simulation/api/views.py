@@ -16,7 +16,7 @@ from rest_framework.response import Response
 from rest_framework.viewsets import GenericViewSet
 
 from dooly_web.access import MayUse, OwnerMayChange, owner_of
-from profiling.latency.errors import TraceNeeded
+from profiling.costs.errors import TraceNeeded
 from simulation import checking, tasks
 from simulation.api import answers
 from simulation.comparing import keeping

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from profiling.latency.engines import release
+from profiling.costs.engines import release
 from simulation.config import Config, setting_in_words
 from simulation.models import Comparison
 from simulation.slo import judged

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from django.db import transaction
 
-from dooly_web.errors import REFUSALS, BadInput
+from dooly_web.errors import REFUSALS
 from simulation.comparing.details import details_of
 from simulation.comparing.load import sweep_loads
 from simulation.config import Config
 from simulation.deployment import resolve
+from simulation.inputs import BadInput
 from simulation.models import Comparison, Details, Work
 from simulation.predict import REQUEST_COLUMNS, predict_deployment
 from simulation.workloads.sustained import Sustained

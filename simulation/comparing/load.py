@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from profiling.latency.errors import CannotAnswer
+from profiling.costs.errors import CannotAnswer
 from profiling.latency.models import revision
 from simulation.comparing.sampling import spread
 from simulation.config import Config

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from profiling.latency.configuration import Configuration
-from profiling.latency.engines import release
+from profiling.costs.configuration import Configuration
+from profiling.costs.engines import release
 from simulation.comparing.columns import Column
 from simulation.deployment import profiled_configuration
 

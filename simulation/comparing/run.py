@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dooly_web.errors import describe
-from profiling.latency.errors import CannotAnswer
+from profiling.costs.errors import CannotAnswer
 from simulation.comparing.details import details_of
 from simulation.config import Config
 from simulation.deployment import Deployment, resolve

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
-from profiling.latency.engines import release
+from profiling.costs.engines import release
 from profiling.probe.samplers import GREEDY
 from simulation.comparing.columns import Column
 from simulation.core.metrics import STATISTICS

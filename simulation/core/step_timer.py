@@ -5,7 +5,7 @@ from typing import Annotated
 import numpy as np
 from numpy.typing import NDArray
 
-from profiling.latency.attention_model import PARAMS_SIZE, attention_ms
+from profiling.costs.attention_model import PARAMS_SIZE, attention_ms
 from simulation.core import costs
 from simulation.core.batch import DECODE, IDLE, PREFILL, Batch
 from simulation.core.clocks import Clocks

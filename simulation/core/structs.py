@@ -23,7 +23,7 @@ from numba.core.typing.templates import AbstractTemplate, AttributeTemplate
 from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
 
-from profiling.latency import attention_model
+from profiling.costs import attention_model
 
 Ints = Annotated[NDArray[np.int64], np.int64, 1]  # an array field: its dtype and dimensions
 Ids = Annotated[NDArray[np.uint32], np.uint32, 1]  # unsigned, so quicker as indices

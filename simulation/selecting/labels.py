@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from profiling.latency.engines import release
+from profiling.costs.engines import release
 from simulation.config import setting_in_words
 
 Json = dict[str, Any]

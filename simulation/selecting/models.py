@@ -1,15 +1,16 @@
 """Stored selections."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from django.conf import settings
 from django.db import models
 from django.urls import reverse
 
-from simulation.models import Work
+from simulation.models import Work, give_signatures_pages
 from simulation.predict import Progress
 from simulation.selecting.answer import answer
-from simulation.selecting.search import Search
+from simulation.selecting.search import Search, alone
 from simulation.selecting.spec import SelectionSpec
 
 
@@ -24,10 +25,12 @@ class Selection(Work):
         from simulation.selecting.sharing import shared  # It imports this module.
 
         search = Search(self.parsed_spec())
-        if self.status == self.Status.RUNNING and settings.SEARCH_WORKERS:
-            with shared(self) as sharing:
-                return {"result": answer(search, search.run(progress, sharing))}
-        return {"result": answer(search, search.run(progress))}
+        is_shared = self.status == self.Status.RUNNING and settings.SEARCH_WORKERS
+        with shared(self) if is_shared else nullcontext(alone) as sharing:
+            ranking = search.run(progress, sharing)
+        banded = (each for each in search.candidates if each.trial["unmeasured"])
+        give_signatures_pages(each.deployment.config for each in banded)
+        return {"result": answer(search, ranking)}
 
     def as_json(self) -> dict[str, Any]:
         return {"url": self.get_absolute_url(), **super().as_json()}

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from dooly_web.errors import BadInput
-from profiling.latency.errors import CannotAnswer, TraceNeeded
+from profiling.costs.errors import CannotAnswer, TraceNeeded
 from profiling.latency.tracing import ensure_trace
 from simulation.comparing.load import Sweep
 from simulation.config import Config
 from simulation.deployment import Deployment, profiled_configuration, resolve
+from simulation.inputs import BadInput
 from simulation.predict import Progress, is_quick, least_effort, num_requests, with_fleet
 from simulation.selecting.floors import Floors
 from simulation.selecting.ranking import Candidate, Ranking

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any
 
-from dooly_web.errors import BadInput
-from profiling.latency import snapshot
-from profiling.latency.configuration import combinations
-from profiling.latency.engines import ENGINES, VLLM
-from profiling.latency.errors import CannotAnswer
+from profiling.costs import snapshot
+from profiling.costs.configuration import combinations
+from profiling.costs.engines import ENGINES, VLLM
+from profiling.costs.errors import CannotAnswer
 from profiling.latency.models import Gpu, ServedModel, Trace
 from simulation.config import Config
 from simulation.engine_args import ARGS, refuse_unknown
+from simulation.inputs import BadInput
 from simulation.selecting.spec import SelectionSpec
 
 MOST_CANDIDATES = 10_000

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field, create_model, field_validator, model_validator
 
-from dooly_web.inputs import Input
 from simulation.config import Config, refuse_inside_engine_args
 from simulation.core.metrics import STATISTICS
 from simulation.engine_args import ARGS, EngineArgs, SglangArgs, refuse_unknown
+from simulation.inputs import Input
 from simulation.slo import METRICS, Slo
 from simulation.specs import GpuPrices
 from simulation.workloads.spec import WorkloadSpec

@@ -9,8 +9,8 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, render
 from django.views.decorators.http import require_safe
 
-from profiling.latency.configuration import KV_CACHE_DTYPES
-from profiling.latency.engines import ENGINES
+from profiling.costs.configuration import KV_CACHE_DTYPES
+from profiling.costs.engines import ENGINES
 from simulation import checking, example
 from simulation.core.simulator import ROUTERS
 from simulation.selecting import verdict

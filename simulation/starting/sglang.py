@@ -1,6 +1,6 @@
 """Puts a configuration to SGLang's start-up rules, and writes its command."""
 
-from profiling.latency.models import Trace
+from profiling.costs.records import Trace
 from simulation import sglang_startup
 from simulation.config import Config, SglangArgs
 from simulation.memory import MemoryBudget

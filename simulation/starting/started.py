@@ -3,8 +3,8 @@
 import json
 from typing import Any, NamedTuple
 
-from profiling.latency.configuration import Configuration
-from profiling.latency.models import Gpu, Trace
+from profiling.costs.configuration import Configuration
+from profiling.costs.records import Gpu, Trace
 from simulation.core.settings import Settings
 from simulation.memory import MemoryBudget
 

@@ -3,9 +3,9 @@
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
-from profiling.latency.configuration import Configuration
-from profiling.latency.errors import CannotAnswer
-from profiling.latency.models import Gpu, Trace
+from profiling.costs.configuration import Configuration
+from profiling.costs.errors import CannotAnswer
+from profiling.costs.records import Gpu, Trace
 from profiling.probe import text_only
 from simulation.config import Config, EngineArgs
 from simulation.core.capacity import blocks_needed, cache_layout

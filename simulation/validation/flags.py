@@ -9,8 +9,8 @@ from typing import Any
 from django.core.management import CommandError
 
 from dooly_web.errors import REFUSALS, describe
-from profiling.latency.engines import ENGINES, EVERY_BACKEND
-from profiling.latency.sampling import SAMPLINGS
+from profiling.costs.engines import ENGINES, EVERY_BACKEND
+from profiling.costs.sampling import SAMPLINGS
 from simulation.config import Config
 from simulation.validation.recordings import setting
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from dooly_web.errors import BadInput
 from simulation.core.capacity import longest_request
 from simulation.core.workload import NO_PREFIX, Workload
 from simulation.deployment import Deployment, Launch
+from simulation.inputs import BadInput
 
 Json = dict[str, Any]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import combinations
 from typing import Any
 
-from profiling.latency.engines import release
+from profiling.costs.engines import release
 from simulation.bands import METRICS
 
 Json = dict[str, Any]

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dooly_web.errors import BadInput
-from profiling.latency import snapshot
-from profiling.latency.engines import VLLM
+from profiling.costs import snapshot
+from profiling.costs.engines import VLLM
 from profiling.latency.models import Gpu
 from simulation.config import Config, EngineArgs
 from simulation.core.workload import Workload
 from simulation.engine_args import ARGS
+from simulation.inputs import BadInput
 from simulation.validation import formats
 from simulation.workloads.readers import bench
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from dooly_web.errors import BadInput
-from profiling.latency.sourcing import SOURCES
+from profiling.costs.formats import SOURCES
 from simulation.bands import PERCENTILES, Calibration
 from simulation.core.workload import Workload
+from simulation.inputs import BadInput
 from simulation.predict import Prediction, ensure_traces, predict
 from simulation.validation import calibration, ranking, step_kinds
 from simulation.validation.recordings import Floats, RecordedRun, Recording

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from profiling.latency.engines import SGLANG, VLLM
+from profiling.costs.engines import SGLANG, VLLM
 from simulation.config import Config
 from simulation.core.workload import Workload
 from simulation.predict import predict

@@ -3,7 +3,7 @@
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from profiling.latency.engines import SGLANG, release
+from profiling.costs.engines import SGLANG, release
 from simulation.validation import charts
 from simulation.validation.published import stored_accuracy
 from simulation.validation.ranking import CLEAR_GAP

@@ -6,7 +6,7 @@ import numpy as np
 from django.conf import settings
 from django.db import models
 
-from dooly_web.errors import BadInput
+from simulation.inputs import BadInput
 from simulation.workloads.readers.outcome import Reading, printable
 from simulation.workloads.sharing import reuse
 from simulation.workloads.traffic import Traffic

@@ -7,9 +7,8 @@ import numpy as np
 from pydantic import Field, model_validator
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic refuses typing's own.
 
-from dooly_web.errors import BadInput
-from dooly_web.inputs import Input, Line
 from simulation.core.workload import Workload
+from simulation.inputs import BadInput, Input, Line
 from simulation.workloads import limits, sessions
 from simulation.workloads.models import Upload
 from simulation.workloads.standin.description import StandIn

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, TypeAdapter, WrapValidator, model_validator
 
-from dooly_web.inputs import Input
+from simulation.inputs import Input
 from simulation.workloads import limits
 from simulation.workloads.traffic import Integers, Traffic
 

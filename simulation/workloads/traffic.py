@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dooly_web.errors import BadInput
 from simulation.core.workload import Workload
+from simulation.inputs import BadInput
 
 STORAGE_VERSION = 1
 Integers = NDArray[np.int64]

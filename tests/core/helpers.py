@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from profiling.latency.attention_model import linear_params
+from profiling.costs.attention_model import linear_params
 from simulation.core.capacity import blocks_needed
 from simulation.core.costs import HOST_SHAPE, PHASES, StepCosts
 from simulation.core.settings import SchedulerSettings

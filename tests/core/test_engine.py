@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from profiling.latency.attention_model import attention_ms
+from profiling.costs.attention_model import attention_ms
 from simulation.core.costs import MODES, PHASES, SUBMIT, TOKENS
 from simulation.core.simulator import simulate
 from simulation.core.workload import Workload

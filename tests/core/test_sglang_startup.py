@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from profiling.latency.errors import CannotAnswer
+from profiling.costs.errors import CannotAnswer
 from simulation.core.sglang.graphs import decode_sizes, prefill_sizes
 from simulation.sglang_startup import DRIVER_BYTES, GIB, MIB, Args, Model, start
 from tests.sglang_environment import in_sglang

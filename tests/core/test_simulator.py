@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from profiling.latency.attention_model import linear_params
+from profiling.costs.attention_model import linear_params
 from simulation.core.metrics import statistic, summarize
 from simulation.core.simulator import simulate
 from simulation.core.workload import Workload

@@ -1,8 +1,8 @@
 import pytest
 from django.test import Client
 
+from profiling.costs.coverage import availability
 from profiling.latency import shipped
-from profiling.latency.coverage import availability
 from profiling.latency.curation import changes
 from profiling.latency.curation.admin import all_flags
 from profiling.latency.curation.models import Change

@@ -3,8 +3,9 @@
 import pytest
 from rest_framework.test import APIClient
 
-from profiling.latency import shipped, snapshot
-from profiling.latency.configuration import DEFAULT_LIMITS
+from profiling.costs import snapshot
+from profiling.costs.configuration import DEFAULT_LIMITS
+from profiling.latency import shipped
 from profiling.latency.curation import changes
 from profiling.latency.models import Measurement, Run, ServedModel
 from profiling.latency.planner import make_plan

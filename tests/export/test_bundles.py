@@ -152,8 +152,9 @@ def test_a_step_beyond_the_sweeps_is_an_estimate_and_nonsense_is_refused(dooly, 
     for batch in ([], [(1, 0)], [(-1, 1)], [(0.5, 1)], [1, 2], [(2**40, 1)]):
         with pytest.raises(ValueError, match="A batch is"):
             model.step(batch)
-    with pytest.raises(ValueError, match="dooly export FILE --model acme/tiny --gpu L4"):
-        StepModel(path, "acme/tiny", "L4")
+    assert StepModel(path, "acme/tiny", "L4").step([(9, 1)]).source == "estimated"
+    with pytest.raises(ValueError, match="has not been traced with dtype=float16"):
+        StepModel(path, "acme/tiny", "H100-SXM", dtype="float16")
 
 
 def test_the_step_model_imports_no_django(dooly, path):

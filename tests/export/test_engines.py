@@ -41,15 +41,14 @@ def test_a_bundle_keeps_what_auto_means_to_each_engine(dooly, path):
         table.objects.all().delete()
     dooly("import", path)
     model = ServedModel.objects.get()
-    assert [model.auto_dtype(each) for each in ("vllm", "sglang")] == ["bfloat16", "float16"]
+    assert model.record.auto_dtypes == {"vllm": "bfloat16", "sglang": "float16"}
 
 
-def test_the_step_model_uses_the_host_cpu_that_it_is_given_or_says_how_to_add_it(dooly, path):
+def test_the_step_model_uses_the_host_cpu_that_it_is_given_if_it_was_profiled(dooly, path):
     fixtures.measure(fixtures.TINY, fresh=True, run="old", cpu="Slow CPU", slowdown=3, date=0)
     dooly("export", path)
-    with pytest.raises(ValueError, match="--host-cpu 'Slow CPU'"):
-        StepModel(path, *NAMES, host_cpu="Slow CPU")
-    dooly("export", path, *FLAGS, "--host-cpu", "Slow CPU")
+    with pytest.raises(ValueError, match="has not been profiled"):
+        StepModel(path, *NAMES, host_cpu="Other CPU")
     usual, slow = (StepModel(path, *NAMES, host_cpu=cpu).step([(9, 1)]) for cpu in ("", "Slow CPU"))
     assert slow.host_ms == pytest.approx(3 * usual.host_ms)
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from django.core.management import CommandError
 
-from profiling.latency.configuration import Configuration
-from profiling.latency.coverage import coverage_of
+from profiling.costs.configuration import Configuration
+from profiling.costs.coverage import coverage_of
 
 LLAMA, MOE = "meta-llama/Meta-Llama-3.1-8B", "Qwen/Qwen3-30B-A3B"
 

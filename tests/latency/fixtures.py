@@ -3,8 +3,9 @@
 import json
 import lzma
 
-from profiling.latency import formats, shipped
-from profiling.latency.configuration import Configuration
+from profiling.costs import formats
+from profiling.costs.configuration import Configuration
+from profiling.latency import shipped
 from profiling.latency.models import ServedModel
 from profiling.latency.planner import make_plan
 from profiling.latency.results import Importer

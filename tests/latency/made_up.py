@@ -1,6 +1,6 @@
 """A made-up model's trace, and what a made-up GPU with known costs would measure for it."""
 
-from profiling.latency.gpu_catalog import GPUS
+from profiling.costs.gpu_catalog import GPUS
 
 CPU = "Made-up CPU"
 SGLANG = {"engine": "sglang", "engine_version": "0.5.17"}

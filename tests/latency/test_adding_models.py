@@ -11,8 +11,8 @@ import pytest
 from huggingface_hub import constants
 from rest_framework.test import APIClient
 
+from profiling.costs.errors import CannotAnswer, TraceNeeded
 from profiling.latency import model_configs, tasks, tracing
-from profiling.latency.errors import CannotAnswer, TraceNeeded
 from profiling.latency.models import ServedModel
 from simulation.costing import availability, costing_for
 
@@ -215,7 +215,7 @@ import atexit, sys, threading, time
 atexit.register(time.sleep, 0.5)  # Runs last, and gives the thread time to carry on.
 import django; django.setup()
 from profiling.latency import tracing
-from profiling.latency.configuration import Configuration
+from profiling.costs.configuration import Configuration
 from profiling.latency.models import ServedModel
 import subprocess
 

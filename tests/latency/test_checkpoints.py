@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from django.core.management import CommandError
 
-from profiling.latency import quantization
+from profiling.costs import quantization
 from profiling.latency.models import ServedModel
 from simulation.costing import availability
 from tests.latency import fixtures

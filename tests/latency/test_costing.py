@@ -3,9 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from profiling.latency.configuration import DEFAULT_LIMITS
-from profiling.latency.coverage import coverage_of
-from profiling.latency.errors import CannotAnswer
+from profiling.costs.configuration import DEFAULT_LIMITS
+from profiling.costs.coverage import coverage_of
+from profiling.costs.errors import CannotAnswer
+from profiling.latency.database import list_signatures
 from profiling.latency.models import Gpu, Measurement, Signature, Sweep
 from simulation.core.costs import CONSTANT, HTTP_IN, LAUNCH, NO_GRAPH
 from simulation.core.settings import SchedulerSettings
@@ -201,6 +202,7 @@ def test_tensor_parallelism_imports_the_all_reduce_and_says_it_is_not_validated(
 def test_another_block_size_is_estimated_and_its_signature_has_a_page(tiny):
     row = row_of(run(replace(tiny, block_size=32))[0], "attention")
     assert row["source"] == "estimated"
+    list_signatures(replace(tiny, block_size=32))
     assert Signature.objects.get(id=row["id"]).attrs["block_size"] == 32
 
 

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from profiling.latency import formats, shipped, snapshot, suites
+from profiling.costs import formats, snapshot
+from profiling.costs.shipped import DATA as SHIPPED
+from profiling.latency import shipped, suites
 from profiling.latency.models import Gpu, ServedModel, Stamp
 from simulation.checking import check
 from simulation.config import Config
@@ -175,7 +177,7 @@ def test_a_users_fp8_trace_from_0d55fc3_comes_to_run_the_default_kernel():
     trace.save()
     trace.signatures.clear()
     Stamp.objects.filter(name="traces").delete()
-    shipped.load(Path(shipped.__file__).with_name("data"))
+    shipped.load(SHIPPED)
     upgraded, fresh = alone(3000, own.name), alone(3000, twin.name)
 
     assert upgraded["metrics"] == imported["metrics"] and upgraded["source"] == "measured"

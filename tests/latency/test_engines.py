@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 from django.core.management import CommandError
 
-from profiling.latency import shipped, snapshot, tracing
-from profiling.latency.coverage import availability, coverage_of, with_default_backend
-from profiling.latency.errors import CannotAnswer
+from profiling.costs import snapshot
+from profiling.costs.coverage import availability, coverage_of, with_default_backend
+from profiling.costs.errors import CannotAnswer
+from profiling.latency import shipped, tracing
 from profiling.latency.models import ServedModel
 from profiling.latency.planner import make_plan
 from profiling.latency.reuse import reuse_among
@@ -136,7 +137,7 @@ def test_the_default_version_stays_the_measured_one_and_another_is_kept_apart(ti
     assert (plan.engine_version, availability(newer).status) == ("0.35.0", "measured")
     for configuration, run in ((tiny, "run-1"), (newer, "newer")):
         pools = [part.origin.pool for part in coverage_of(configuration).parts()]
-        assert {sweep.run_id for pool in pools for sweep in pool.sweeps} == {run}
+        assert {sweep.run.id for pool in pools for sweep in pool.sweeps} == {run}
 
 
 def test_a_model_is_traced_on_demand_and_planned_for_sglang(dooly, tiny, has_sglang, tmp_path):

@@ -3,11 +3,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from profiling.latency import roofline
-from profiling.latency.errors import CannotAnswer
-from profiling.latency.fits import AttentionFit, Curve, HostFit
-from profiling.latency.formats import Subject
-from profiling.latency.gpu_catalog import GPUS
+from profiling.costs import roofline
+from profiling.costs.errors import CannotAnswer
+from profiling.costs.fits import AttentionFit, Curve, HostFit
+from profiling.costs.formats import Subject
+from profiling.costs.gpu_catalog import GPUS
 from tests.latency.made_up import linear, operation, true_ms
 
 H100 = SimpleNamespace(**GPUS["H100-SXM"])

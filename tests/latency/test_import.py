@@ -3,8 +3,8 @@ import json
 import pytest
 from django.core.management import CommandError
 
+from profiling.costs.errors import BadData
 from profiling.latency import shipped
-from profiling.latency.errors import BadData
 from profiling.latency.models import Gpu, Measurement, Run, ServedModel, Sweep, revision
 from profiling.latency.planner import make_plan
 from profiling.latency.results import Importer

@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 
-from profiling.latency.files import read_text
+from profiling.costs.files import read_text
 from profiling.latency.shipped import DATA
 from tests.latency.fixtures import write_lines
 from tests.serving import DOOLY, environment

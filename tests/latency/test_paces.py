@@ -3,8 +3,8 @@ from datetime import datetime
 import numpy as np
 import pytest
 
-from profiling.latency import paces
-from profiling.latency.fits import HostFit
+from profiling.costs import paces
+from profiling.costs.fits import HostFit
 from profiling.latency.models import Run, Sweep
 
 IDS = iter(range(1, 1000))

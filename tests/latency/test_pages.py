@@ -4,7 +4,7 @@ import pytest
 from django.urls import reverse
 from rest_framework.test import APIClient
 
-from profiling.latency import snapshot
+from profiling.costs import snapshot
 from profiling.latency.models import Gpu, ServedModel, Signature
 from profiling.latency.reuse import reuse_among
 from simulation.costing import availability

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 from django.core.management import CommandError
 
-from profiling.latency.configuration import DEFAULT_LIMITS
+from profiling.costs.configuration import DEFAULT_LIMITS
 from profiling.latency.models import Run, Sweep
 from profiling.latency.planner import make_plan
 from simulation.costing import availability

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from benchmarks import estimation
-from profiling.latency import roofline, shipped, snapshot, suites
-from profiling.latency.configuration import Configuration
+from profiling.costs import roofline, snapshot
+from profiling.costs.configuration import Configuration
+from profiling.latency import shipped, suites
 from profiling.latency.models import ServedModel, Stamp, Sweep
 from profiling.latency.planner import make_plan
 from profiling.latency.shipped import DATA

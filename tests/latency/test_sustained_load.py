@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from profiling.latency import formats, sustained_load
-from profiling.latency.errors import BadData
+from profiling.costs import formats, sustained_load
+from profiling.costs.errors import BadData
 from profiling.latency.models import Sweep
 from profiling.latency.planner import make_plan
 from simulation.costing import costing_for

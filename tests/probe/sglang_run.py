@@ -17,7 +17,7 @@ from tests.probe.configs import TINY
 from tests.probe.sglang_stand_ins import attend, standing_in
 
 SGLANG = Adapter("sglang")
-CATALOG = Path(__file__).parents[2] / "profiling/latency/data/models-sglang.jsonl.xz"
+CATALOG = Path(__file__).parents[2] / "profiling/costs/data/models-sglang.jsonl.xz"
 LIMITS = {"tokens": 40, "requests": 6, "context": 96}
 BATCHES = {
     "padded decode": ([[5, 1, 2], [70, 1, 1]], "full", 4),

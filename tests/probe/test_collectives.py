@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from profiling.latency import formats
+from profiling.costs import formats
 from profiling.probe import collective_bench, ranks, shares
 from profiling.probe.collective_bench import CollectiveBench
 from profiling.probe.errors import ProbeError

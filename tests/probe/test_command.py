@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from profiling.latency import formats, shipped
+from profiling.costs import formats
+from profiling.latency import shipped
 from profiling.probe import engines, plans
 from tests import sglang_environment
 from tests.probe.configs import TINY

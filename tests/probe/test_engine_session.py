@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from profiling.latency import formats
+from profiling.costs import formats
 from profiling.probe.serving import host_points
 
 

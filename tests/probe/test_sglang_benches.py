@@ -2,7 +2,7 @@
 
 import pytest
 
-from profiling.latency import formats
+from profiling.costs import formats
 from tests.sglang_environment import in_sglang
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from profiling.latency import formats
+from profiling.costs import formats
 from simulation.validation.formats import RecordingFile
 from tests.probe.sglang_engine_run import EVENT_MS, LAUNCH_S, PHASES
 from tests.sglang_environment import sglang_python

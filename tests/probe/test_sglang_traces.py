@@ -3,7 +3,8 @@ import lzma
 
 import pytest
 
-from profiling.latency import formats, shipped
+from profiling.costs import formats
+from profiling.latency import shipped
 from tests.probe.configs import MIXTRAL, TINY
 from tests.sglang_environment import in_sglang
 

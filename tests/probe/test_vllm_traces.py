@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from profiling.latency import formats
+from profiling.costs import formats
 from profiling.probe import program
 from profiling.probe.errors import ProbeError
 from profiling.probe.labels import both

@@ -1,6 +1,6 @@
 """A prediction from the trace of a release that ran on no GPU says so."""
 
-from profiling.latency.coverage import coverage_of
+from profiling.costs.coverage import coverage_of
 from simulation.config import Config
 from simulation.deployment import resolve
 from tests.latency import fixtures

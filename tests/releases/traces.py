@@ -16,7 +16,7 @@ from profiling.probe.engines import Adapter
 from profiling.probe.errors import ProbeError, describe_error
 from tests.releases import vllm_changes
 
-DATA = Path(__file__).parents[2] / "profiling/latency/data"
+DATA = Path(__file__).parents[2] / "profiling/costs/data"
 SETTINGS = ("tensor_parallel_size", "enforce_eager")
 # Dense, with biases, with normed heads, with windows, with experts. Each with its `SETTINGS`.
 FEW = {

@@ -8,8 +8,8 @@ from django.contrib.auth.models import Group, User
 from django.db.models import F
 from rest_framework.test import APIClient
 
-from profiling.latency.configuration import ATTENTION_BACKENDS
-from profiling.latency.formats import digest
+from profiling.costs.configuration import ATTENTION_BACKENDS
+from profiling.costs.formats import digest
 from profiling.runner import dispatch, messages, reports
 from profiling.runner.models import Assignment, Host
 from tests.latency.fixtures import TINY

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from profiling.latency.coverage import availability, coverage_of
-from profiling.latency.errors import CannotAnswer
+from profiling.costs.coverage import availability, coverage_of
+from profiling.costs.errors import CannotAnswer
 from profiling.runner import jobs, outlook
 from profiling.runner.host.execution import Execution
 from profiling.runner.messages import Device

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from profiling.costs.coverage import availability
+from profiling.costs.engines import SGLANG
 from profiling.latency import tracing
-from profiling.latency.coverage import availability
-from profiling.latency.engines import SGLANG
 from profiling.runner import dispatch, jobs, outlook
 from profiling.runner.host import machine
 from profiling.runner.host.execution import Execution

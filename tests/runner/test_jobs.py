@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from profiling.latency import tracing
-from profiling.latency.configuration import DEFAULT_LIMITS
-from profiling.latency.coverage import availability
-from profiling.latency.errors import BadData
+from profiling.costs.configuration import DEFAULT_LIMITS
+from profiling.costs.coverage import availability
+from profiling.costs.errors import BadData
+from profiling.costs.traces import INSTALL_HINT
 from profiling.latency.models import Gpu, Run, ServedModel, Sweep
 from profiling.runner import jobs, outlook
 from tests.latency import fixtures, made_up
@@ -304,9 +304,7 @@ def test_a_job_that_is_disturbed_every_time_fails():
 @pytest.fixture
 def untraced(without_vllm):
     """A model that was added to a server with no vLLM."""
-    ServedModel.objects.create(
-        name="acme/new", config={}, status="failed", error=tracing.INSTALL_HINT
-    )
+    ServedModel.objects.create(name="acme/new", config={}, status="failed", error=INSTALL_HINT)
     return replace(ON_H200, model="acme/new")
 
 

@@ -8,8 +8,8 @@ import uuid
 import pytest
 from django.core.management import CommandError, call_command
 
-from profiling.latency.configuration import Configuration
-from profiling.latency.coverage import availability
+from profiling.costs.configuration import Configuration
+from profiling.costs.coverage import availability
 from profiling.latency.models import Run, ServedModel
 from profiling.runner import broker, dispatch, jobs, messages, outlook
 from profiling.runner.coordinator import Coordinator

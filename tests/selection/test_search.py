@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from profiling.latency.configuration import combinations
-from profiling.latency.errors import CannotAnswer
+from profiling.costs.configuration import combinations
+from profiling.costs.errors import CannotAnswer
 from simulation.config import Config
 from simulation.core.simulator import ROUTERS
 from simulation.core.workload import Workload

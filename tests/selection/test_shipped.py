@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from profiling.latency.configuration import ATTENTION_BACKENDS
+from profiling.costs.configuration import ATTENTION_BACKENDS
 from simulation.validation.recordings import SHIPPED, _load
 from tests.selection.bodies import LLAMA, SELECTIONS, space
 from tests.services import until

@@ -7,9 +7,9 @@ from itertools import product
 
 import pytest
 
+from profiling.costs.engines import SGLANG, VLLM
+from profiling.costs.errors import CannotAnswer
 from profiling.latency import shipped
-from profiling.latency.engines import SGLANG, VLLM
-from profiling.latency.errors import CannotAnswer
 from profiling.latency.models import Gpu, ServedModel, Trace
 from profiling.latency.shipped import DATA
 from profiling.probe import text_only

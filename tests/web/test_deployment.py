@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from profiling.latency.errors import CannotAnswer
+from profiling.costs.errors import CannotAnswer
 from simulation.config import Config
 from simulation.deployment import resolve
 from simulation.memory import GIB

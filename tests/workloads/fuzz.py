@@ -10,7 +10,7 @@ import traceback
 import warnings
 import zipfile
 
-from dooly_web.errors import BadInput
+from simulation.inputs import BadInput
 from simulation.workloads.readers.outcome import Question
 from simulation.workloads.sharing import reuse
 from simulation.workloads.standin.fitting import fit

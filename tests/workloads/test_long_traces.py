@@ -4,7 +4,7 @@ import io
 import pytest
 from django.core.management import CommandError, call_command
 
-from dooly_web.errors import BadInput
+from simulation.inputs import BadInput
 from simulation.workloads import limits
 from simulation.workloads.models import Upload
 from simulation.workloads.readers import rows

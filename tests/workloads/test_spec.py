@@ -2,7 +2,8 @@ import numpy as np
 import pydantic
 import pytest
 
-from dooly_web.errors import BadInput, describe
+from dooly_web.errors import describe
+from simulation.inputs import BadInput
 from simulation.workloads.spec import WorkloadSpec, at_rate
 from simulation.workloads.synthetic import PRESETS
 

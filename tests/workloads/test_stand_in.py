@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dooly_web.errors import BadInput
 from simulation.config import Config
+from simulation.inputs import BadInput
 from simulation.predict import predict
 from simulation.workloads.sharing import reuse
 from simulation.workloads.spec import WorkloadSpec

@@ -8,13 +8,13 @@ from typing import Any
 from django.core.management import CommandError
 
 from dooly_web.command import DatabaseCommand
-from profiling.latency.configuration import Configuration, combinations
-from profiling.latency.coverage import availability, with_default_backend
-from profiling.latency.engines import VLLM
-from profiling.latency.errors import CannotAnswer
+from profiling.costs.configuration import Configuration, combinations
+from profiling.costs.coverage import availability, with_default_backend
+from profiling.costs.engines import VLLM
+from profiling.costs.errors import CannotAnswer
+from profiling.costs.formats import ESTIMATED
 from profiling.latency.exchange import llmservingsim, packing, vidur
 from profiling.latency.exchange.roles import Roles
-from profiling.latency.sourcing import ESTIMATED
 from profiling.latency.tracing import ensure_trace
 from profiling.runner.management.commands.profile import SETTINGS, add_engine_flags
 
@@ -29,7 +29,7 @@ class Command(DatabaseCommand):
         add("path", type=Path, metavar="PATH", help="a bundle's file, or the tables' folder")
         add("--format", choices=["bundle", *TABLES], default="bundle", help="default: bundle")
 
-        about = "Tables need one. A bundle holds every measured one, and these too."
+        about = "Tables need one. For a bundle, they are traced first if need be."
         group = parser.add_argument_group("configurations", about)
         add = group.add_argument
         add("--model", nargs="+", action="extend")
@@ -64,15 +64,12 @@ class Command(DatabaseCommand):
                 for name, text in tables.items():
                     self.write(path / name, text.encode())
                 return
-            packed = packing.pack([*packing.measured_configurations(), *asked])
+            packed = packing.pack()
         except CannotAnswer as error:
             raise CommandError(error) from None
         self.write(path, lzma.compress(packed.model_dump_json().encode(), preset=3))
         points = sum(len(sweep.points) for run in packed.runs for sweep in run.sweeps)
-        self.stdout.write(
-            f"Models: {len(packed.models):,}. Points: {points:,}. "
-            f"Configurations ready for StepModel: {len(packed.configurations):,}."
-        )
+        self.stdout.write(f"Models: {len(packed.models):,}. Points: {points:,}.")
 
     def prepared(self, settings: dict[str, Any]) -> Configuration:
         configuration = Configuration.of(**settings)

@@ -8,9 +8,10 @@ from django.core.management import CommandError
 from django.db import transaction
 
 from dooly_web.command import DatabaseCommand
-from profiling.latency.errors import BadData
-from profiling.latency.exchange import bundle, unpacking
-from profiling.latency.files import format_of
+from profiling.costs import bundle
+from profiling.costs.errors import BadData
+from profiling.costs.files import format_of
+from profiling.latency.exchange import unpacking
 from profiling.latency.results import Importer
 from simulation.workloads import importing as workloads
 

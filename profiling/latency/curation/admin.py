@@ -14,11 +14,11 @@ from django.template.response import TemplateResponse
 from django.urls import reverse
 from django.utils.html import format_html
 
-from profiling.latency import snapshot
+from profiling.costs import snapshot
+from profiling.costs.errors import BadData
 from profiling.latency.curation import changes, review, suspects
 from profiling.latency.curation.models import Change
 from profiling.latency.dimensions import dimensions, swept
-from profiling.latency.errors import BadData
 from profiling.latency.models import Measurement, Run, Signature
 
 admin.site.site_header = admin.site.site_title = "Dooly"

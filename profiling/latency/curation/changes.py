@@ -7,8 +7,8 @@ from operator import itemgetter
 from django.db import transaction
 from django.db.models import QuerySet
 
+from profiling.costs.errors import BadData
 from profiling.latency.curation.models import Change
-from profiling.latency.errors import BadData
 from profiling.latency.models import Measurement, Run, Signature, Sweep, mark_changed
 
 LONGEST_REASON = 2000

@@ -4,11 +4,14 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from profiling.latency import plots, snapshot
+from profiling.costs import snapshot
+from profiling.costs.formats import MEASURED
+from profiling.costs.records import Place
+from profiling.costs.snapshot import Pool
+from profiling.costs.sourcing import Evidence, Origin
+from profiling.latency import plots
 from profiling.latency.curation import changes, suspects
 from profiling.latency.models import Measurement, Signature, Sweep
-from profiling.latency.snapshot import Place, Pool
-from profiling.latency.sourcing import MEASURED, Evidence, Origin
 
 
 class Row(NamedTuple):

@@ -8,10 +8,11 @@ from statistics import median
 
 import numpy as np
 
-from profiling.latency import fits, roofline
-from profiling.latency.models import Gpu, Measurement
-from profiling.latency.regression import Floats
-from profiling.latency.snapshot import Pool, Snapshot
+from profiling.costs import fits, roofline
+from profiling.costs.records import Gpu
+from profiling.costs.regression import Floats
+from profiling.costs.snapshot import Pool, Snapshot
+from profiling.latency.models import Measurement
 
 NOISY, OFF_CURVE, TOO_FAST, AT_ODDS = FLAGS = (
     "noisy",
@@ -38,7 +39,9 @@ def flags(snapshot: Snapshot, pool: Pool) -> dict[int, list[str]]:
     """The flags of the pool's points, by their ids. A point with none is left out."""
 
     def find() -> dict[int, list[str]]:
-        points = list(Measurement.objects.filter(sweep__in=pool.sweeps, excluded=False))
+        points = list(
+            Measurement.objects.filter(sweep__in=[s.id for s in pool.sweeps], excluded=False)
+        )
         found = defaultdict(list)
         gpu = pool.sweeps[0].run.gpu
         for flag, test in zip(FLAGS, (_noisy, _off_curve, _too_fast, _at_odds), strict=True):
@@ -113,7 +116,7 @@ def _too_fast(pool: Pool, points: Sequence[Measurement], gpu: Gpu) -> Iterator[b
 
 
 def _at_odds(pool: Pool, points: Sequence[Measurement], gpu: Gpu) -> Iterator[bool]:
-    runs = {sweep.id: sweep.run_id for sweep in pool.sweeps}
+    runs = {sweep.id: sweep.run.id for sweep in pool.sweeps}
     places = [json.dumps(point.at, sort_keys=True) for point in points]
     same = defaultdict(list)
     for place, point in zip(places, points, strict=True):

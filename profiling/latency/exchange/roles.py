@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from profiling.latency.configuration import DEFAULT_LIMITS, Configuration
-from profiling.latency.coverage import Part, coverage_of
-from profiling.latency.errors import CannotAnswer
-from profiling.latency.fits import Curve
-from profiling.latency.regression import Floats
-from profiling.latency.sourcing import SOURCES
+from profiling.costs.configuration import DEFAULT_LIMITS, Configuration
+from profiling.costs.coverage import Part, coverage_of
+from profiling.costs.errors import CannotAnswer
+from profiling.costs.fits import Curve
+from profiling.costs.formats import SOURCES
+from profiling.costs.regression import Floats
 
 # A fused kernel takes the role of the first of these words that its name holds.
 BY_NAME = {

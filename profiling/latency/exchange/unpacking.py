@@ -8,11 +8,11 @@ from typing import Any
 from django.core.exceptions import ValidationError
 from django.db import DataError, transaction
 
-from profiling.latency import checkpoints, formats
+from profiling.costs import bundle, formats
+from profiling.costs.errors import BadData
+from profiling.latency import checkpoints
 from profiling.latency.curation import changes
 from profiling.latency.curation.models import Change
-from profiling.latency.errors import BadData
-from profiling.latency.exchange import bundle
 from profiling.latency.model_configs import check_name
 from profiling.latency.models import Gpu, Measurement, Run, ServedModel, Signature, Trace
 from profiling.latency.results import Importer

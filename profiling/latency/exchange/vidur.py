@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from profiling.latency import snapshot
-from profiling.latency.collectives import WORLD_SIZES
-from profiling.latency.errors import CannotAnswer
+from profiling.costs import snapshot
+from profiling.costs.collectives import WORLD_SIZES
+from profiling.costs.errors import CannotAnswer
+from profiling.costs.formats import SignatureFields, Subject
+from profiling.costs.records import Place
+from profiling.costs.sourcing import Origin, find_origin
 from profiling.latency.exchange.roles import Roles, ladder
 from profiling.latency.exchange.tables import as_csv
-from profiling.latency.formats import SignatureFields, Subject
-from profiling.latency.snapshot import Place
-from profiling.latency.sourcing import Origin, find_origin
 
 Row = dict[str, Any]
 

@@ -2,7 +2,7 @@ from collections.abc import Iterable
 
 from django import template
 
-from profiling.latency import engines
+from profiling.costs import engines
 from profiling.latency.models import Run, Trace
 
 register = template.Library()

@@ -11,8 +11,8 @@ from itertools import count
 from pathlib import Path
 from typing import IO
 
+from profiling.costs.collectives import gpus_needed
 from profiling.latency import tracing
-from profiling.latency.collectives import gpus_needed
 from profiling.runner.host import machine
 from profiling.runner.messages import Device, Ended, Log, Order, Report, Result
 

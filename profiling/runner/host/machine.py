@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 
-from profiling.latency.engines import ENGINES
+from profiling.costs.engines import ENGINES
 from profiling.latency.environments import installed_version, package_versions
 from profiling.runner.messages import Device
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from django.core.files import locks
 from pydantic import ValidationError
 
-from profiling.latency.formats import digest
+from profiling.costs.formats import digest
 from profiling.probe.provenance import host_cpu
 from profiling.runner import broker, messages
 from profiling.runner.host import machine

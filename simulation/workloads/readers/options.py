@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from dooly_web.inputs import Input, Line
+from simulation.inputs import Input, Line
 from simulation.workloads import limits
 
 NO_COLUMN = "none"

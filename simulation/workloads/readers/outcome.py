@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dooly_web.errors import BadInput
+from simulation.inputs import BadInput
 from simulation.workloads.traffic import Traffic
 
 LINES_KEPT = 1000

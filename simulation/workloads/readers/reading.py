@@ -7,7 +7,8 @@ from typing import IO, Any
 
 import pydantic
 
-from dooly_web.errors import BadInput, describe
+from dooly_web.errors import describe
+from simulation.inputs import BadInput
 from simulation.workloads.readers import bench, grids, records
 from simulation.workloads.readers.options import ReadOptions
 from simulation.workloads.readers.outcome import BadFile, Question, Reading, Skipped, choose_part

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from dooly_web.errors import BadInput
+from simulation.inputs import BadInput
 from simulation.workloads.limits import MAX_SECONDS
 from simulation.workloads.readers.options import ReadOptions
 from simulation.workloads.traffic import Integers

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import ConfigDict, Field, model_validator
 
-from dooly_web.inputs import Input
+from simulation.inputs import Input
 from simulation.workloads import limits
 from simulation.workloads.standin.congestion import SIZE
 

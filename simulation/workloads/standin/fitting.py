@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtr, ndtri
 
-from dooly_web.errors import BadInput
+from simulation.inputs import BadInput
 from simulation.workloads.sharing import reuse
 from simulation.workloads.standin.congestion import congestion
 from simulation.workloads.standin.description import (

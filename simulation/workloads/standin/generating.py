@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from dooly_web.errors import BadInput
+from simulation.inputs import BadInput
 from simulation.workloads import limits
 from simulation.workloads.sharing import copied_chains
 from simulation.workloads.standin.congestion import congestion

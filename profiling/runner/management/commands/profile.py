@@ -13,19 +13,20 @@ from typing import Any
 from django.core.management import CommandError
 
 from dooly_web.command import DatabaseCommand
-from profiling.latency import checkpoints, collectives, model_configs, support, tracing
-from profiling.latency import configuration as known
-from profiling.latency.configuration import DEFAULT_LIMITS, Configuration, combinations
-from profiling.latency.coverage import with_default_backend
-from profiling.latency.engines import ENGINES, EVERY_BACKEND, VLLM
+from profiling.costs import collectives, support
+from profiling.costs import configuration as known
+from profiling.costs.configuration import DEFAULT_LIMITS, Configuration, combinations
+from profiling.costs.coverage import with_default_backend
+from profiling.costs.engines import ENGINES, EVERY_BACKEND, VLLM
+from profiling.costs.errors import BadData, CannotAnswer, Question, TraceNeeded, suggestion
+from profiling.costs.formats import Operation
+from profiling.costs.quantization import WEIGHT_FORMATS
+from profiling.costs.sampling import SAMPLINGS
+from profiling.latency import checkpoints, model_configs, tracing
 from profiling.latency.environments import installed_version
-from profiling.latency.errors import BadData, CannotAnswer, Question, TraceNeeded
-from profiling.latency.formats import Operation
 from profiling.latency.models import Gpu, ServedModel
 from profiling.latency.planner import Plan, make_plan
-from profiling.latency.quantization import WEIGHT_FORMATS
 from profiling.latency.results import Importer
-from profiling.latency.sampling import SAMPLINGS
 from profiling.latency.suites import SUITES
 from profiling.runner.host import machine
 from profiling.runner.probe_process import ProbeStopped, run_plan
@@ -144,7 +145,7 @@ class Command(DatabaseCommand):
                     self.say(f"Tracing {configuration}")
                     trace = tracing.ensure_trace(configuration)
                 operations = trace.operations_with(configuration.settings)
-                support.check(configuration, gpu, trace, operations)
+                support.check(configuration, gpu.record, trace, operations)
             except CannotAnswer as error:
                 if len(configurations) == 1:
                     raise
@@ -252,4 +253,5 @@ def stored_name(model: str, name: str | None, weight_format: str) -> str:
     except Question:
         raise
     except BadData as error:
-        raise BadData(f"{error}{ServedModel.suggestion(model)}") from None
+        known = ServedModel.objects.values_list("name", flat=True)
+        raise BadData(f"{error}{suggestion(model, known)}") from None

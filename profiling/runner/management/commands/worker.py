@@ -12,7 +12,7 @@ from kombu.exceptions import OperationalError
 from pydantic import ValidationError
 
 from dooly_web.command import DatabaseCommand
-from profiling.latency.engines import ENGINES, release
+from profiling.costs.engines import ENGINES, release
 from profiling.probe.engines import python_variable
 from profiling.runner import broker
 from profiling.runner.host.machine import DriverError

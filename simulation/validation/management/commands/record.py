@@ -11,9 +11,9 @@ from typing import Any
 from django.core.management import CommandError
 
 from dooly_web.command import DatabaseCommand, read_json
+from profiling.costs.engines import ENGINES, VLLM, Engine
+from profiling.costs.errors import CannotAnswer
 from profiling.latency import tracing
-from profiling.latency.engines import ENGINES, VLLM, Engine
-from profiling.latency.errors import CannotAnswer
 from simulation.config import Config
 from simulation.core.workload import Workload
 from simulation.deployment import Deployment, Launch, launch, resolve

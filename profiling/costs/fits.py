@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from profiling.latency import attention_model, roofline
-from profiling.latency.attention_model import MODES
-from profiling.latency.errors import CannotAnswer
-from profiling.latency.formats import Subject
-from profiling.latency.regression import Floats, Indices, held_out_error, non_negative_fit
+from profiling.costs import attention_model, roofline
+from profiling.costs.attention_model import MODES
+from profiling.costs.errors import CannotAnswer
+from profiling.costs.formats import Subject
+from profiling.costs.records import Gpu
+from profiling.costs.regression import Floats, Indices, held_out_error, non_negative_fit
 
 Point = Mapping[str, Any]  # at, median_ms and, on the host's axis, mean_ms and samples
 
@@ -35,7 +36,7 @@ class Curve:
         self,
         subject: Subject,
         points: Sequence[Point],
-        gpu: roofline.Hardware,
+        gpu: Gpu,
         alignment: int = 1,
         gaps: Sequence[Sequence[int]] = (),
     ) -> None:
@@ -110,7 +111,7 @@ class AttentionFit:
         subject: Subject,
         points: Sequence[Point],
         limits: Mapping[str, int],
-        gpu: roofline.Hardware,
+        gpu: Gpu,
     ) -> None:
         signature = subject.signature
         params, self.held_out_error = attention_model.fit(
@@ -204,7 +205,7 @@ def fit(
     points: Sequence[Point],
     limits: Mapping[str, int],
     facts: Mapping[str, Any],
-    gpu: roofline.Hardware,
+    gpu: Gpu,
 ) -> Fit:
     match subject.signature.axis:
         case "host":

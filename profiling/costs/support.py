@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from profiling.latency.configuration import Configuration
-from profiling.latency.engines import SGLANG, engine_named
-from profiling.latency.errors import CannotAnswer
-from profiling.latency.formats import Operation, SignatureFields
-from profiling.latency.gpu_catalog import GIB
-from profiling.latency.models import Gpu, Trace
+from profiling.costs.configuration import Configuration
+from profiling.costs.engines import SGLANG, engine_named
+from profiling.costs.errors import CannotAnswer
+from profiling.costs.formats import Operation, SignatureFields
+from profiling.costs.gpu_catalog import GIB
+from profiling.costs.records import Gpu, Trace
 
 AMPERE, ADA, HOPPER = 80, 89, 90
 FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)

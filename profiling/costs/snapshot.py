@@ -1,31 +1,23 @@
-"""What the database holds at one revision, in memory, with everything worked out from it."""
+"""What a store holds at one revision, in memory, with everything worked out from it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from django.db.models import Q
-
-from profiling.latency import lending, paces
-from profiling.latency.errors import CannotAnswer
-from profiling.latency.fits import Point
-from profiling.latency.formats import Subject
-from profiling.latency.models import Gpu, Measurement, Run, Signature, Sweep, revision
-from profiling.latency.reach import Reach, remaining
+from profiling.costs import lending, paces
+from profiling.costs.errors import CannotAnswer, unknown_gpu
+from profiling.costs.fits import Point
+from profiling.costs.formats import MEASURED, SOURCES, Subject
+from profiling.costs.reach import Reach, remaining
+from profiling.costs.records import Gpu, Place, Run, Sweep
+from profiling.costs.store import Store
+from profiling.costs.stores import default_store
 
 T = TypeVar("T")
 
 MAX_REMEMBERED = 20_000
-
-
-class Place(NamedTuple):
-    """Where measurements can be pooled. `device` is a GPU's name or, for host costs, a CPU's."""
-
-    device: str
-    engine: str
-    engine_version: str
 
 
 @dataclass(eq=False)
@@ -34,19 +26,15 @@ class Pool:
 
     subject: Subject
     place: Place
-    sweeps: list[Sweep] = field(default_factory=list)
-    run_paces: Callable[[], Mapping[str, float]] = dict  # Of the hosts in this place.
-    is_curated: bool = False  # Some point of this signature, somewhere, is excluded or retired.
+    store: Store
+    sweeps: list[Sweep]
+    run_paces: Callable[[], Mapping[str, float]]  # Of the hosts in this place.
+    curated: list[Sweep]  # Of this signature, anywhere: those with points that are not in use.
 
     @cached_property
     def by_sweep(self) -> paces.BySweep:
         """The points as they were measured."""
-        kept = Measurement.objects.filter(sweep__in=self.sweeps, excluded=False)
-        sweeps = {sweep.id: sweep for sweep in self.sweeps}
-        found: dict[Sweep, list[Point]] = defaultdict(list)
-        for row in kept.values("at", "median_ms", "mean_ms", "samples", "sweep"):
-            point: dict[str, Any] = dict(row)
-            found[sweeps[point.pop("sweep")]].append(point)
+        found = self.store.points(self.sweeps)
         if not found:
             raise CannotAnswer("The latency database changed during this request. Ask again.")
         return found
@@ -60,18 +48,18 @@ class Pool:
     @cached_property
     def in_use(self) -> Reach:
         """The reach of the points in use. Only curation makes it read them."""
-        if not self.is_curated:
+        if not self.curated:
             return Reach(reach(self.sweeps))
-        axis, (device, engine, version) = self.subject.signature.axis, self.place
-        unused = Measurement.objects.filter(
-            Q(excluded=True) | Q(sweep__run__retired=True),
-            Q(sweep__run__host_cpu=device) if axis == "host" else Q(sweep__run__gpu__name=device),
-            sweep__signature=self.sweeps[0].signature_id,
-            sweep__run__engine=engine,
-            sweep__run__engine_version=version,
+        here = [sweep for sweep in self.curated if sweep.place == self.place]
+        used, unused = (
+            [point["at"] for points in by_sweep.values() for point in points]
+            for by_sweep in (self.by_sweep, self.store.points(here, in_use=False))
         )
-        used = [point["at"] for points in self.by_sweep.values() for point in points]
-        return remaining(axis, reach(self.sweeps), used, list(unused.values_list("at", flat=True)))
+        return remaining(self.subject.signature.axis, reach(self.sweeps), used, unused)
+
+    @property
+    def source(self) -> str:
+        return max((sweep.run.source for sweep in self.sweeps), key=SOURCES.index)
 
     @property
     def reach(self) -> Mapping[str, int]:
@@ -106,35 +94,31 @@ def covers(reached: Mapping[str, int], needed: Mapping[str, int]) -> bool:
 
 
 class Snapshot:
-    def __init__(
-        self,
-        revision: str,
-        gpus: Iterable[Gpu],
-        sweeps: Iterable[Sweep],
-        curated: Collection[str] = (),
-    ) -> None:
-        self.revision, self._curated = revision, curated
-        self.gpus = {gpu.name: gpu for gpu in gpus}
-        self.sweeps = list(sweeps)
+    def __init__(self, store: Store, revision: str, sweeps: Iterable[Sweep]) -> None:
+        self.store, self.revision, self._every = store, revision, list(sweeps)
+        self.gpus = {gpu.name: gpu for gpu in store.gpus()}
+        self.sweeps = [sweep for sweep in self._every if sweep.is_usable]
         self.gpu_pools: dict[Place, dict[str, Pool]] = {}
         self.host_pools: dict[Place, dict[str, Pool]] = {}
         self.runs: dict[Place, set[Run]] = defaultdict(set)
         self._remembered: dict[Hashable, Any] = {}
+        self._curated: dict[str, list[Sweep]] = defaultdict(list)
+        for sweep in (sweep for sweep in self._every if sweep.is_curated):
+            self._curated[sweep.signature_id].append(sweep)
+        grouped: dict[tuple[Place, str], list[Sweep]] = defaultdict(list)
         for sweep in self.sweeps:
-            run, on_host = sweep.run, sweep.signature.axis == "host"
-            place = Place(run.host_cpu if on_host else run.gpu.name, run.engine, run.engine_version)
-            pools = (self.host_pools if on_host else self.gpu_pools).setdefault(place, {})
-            if sweep.signature_id not in pools:
-                pools[sweep.signature_id] = self.pool_of([sweep], place)
-            else:
-                pools[sweep.signature_id].sweeps.append(sweep)
-            self.runs[place].add(run)
+            grouped[sweep.place, sweep.signature_id].append(sweep)
+            self.runs[sweep.place].add(sweep.run)
+        for (place, key), own in grouped.items():
+            pools = self.host_pools if own[0].signature.axis == "host" else self.gpu_pools
+            pools.setdefault(place, {})[key] = self.pool_of(own, place)
         self._lend()
 
     def pool_of(self, sweeps: list[Sweep], place: Place) -> Pool:
-        """Of some of one signature's sweeps in this place."""
-        signature, paces = sweeps[0].signature, partial(self.paces, place)
-        return Pool(signature.subject, place, sweeps, paces, signature.id in self._curated)
+        """Of some of one signature's sweeps in this place. Measured ones displace imported ones."""
+        kept = [sweep for sweep in sweeps if sweep.run.source == MEASURED] or sweeps
+        curated = self._curated.get(kept[0].signature_id, [])
+        return Pool(kept[0].subject, place, self.store, kept, partial(self.paces, place), curated)
 
     def _lend(self) -> None:
         """Give each place what it lacks and may borrow. Such a pool keeps its own `place`."""
@@ -147,7 +131,9 @@ class Snapshot:
                     pools[key] = self.pool_of(sweeps, pool.place)
 
     def gpu(self, name: str) -> Gpu:
-        return self.gpus.get(name) or Gpu.named(name)
+        if name not in self.gpus:
+            raise unknown_gpu(name, self.gpus)
+        return self.gpus[name]
 
     @property
     def host_cpus(self) -> list[str]:
@@ -181,30 +167,13 @@ class Snapshot:
         return value
 
     def without(self, unwanted: Callable[[Sweep], bool]) -> "Snapshot":
-        kept = [sweep for sweep in self.sweeps if not unwanted(sweep)]
-        return Snapshot("", self.gpus.values(), kept, self._curated)
+        return Snapshot(self.store, "", (sweep for sweep in self._every if not unwanted(sweep)))
 
 
-_latest: Snapshot | None = None
-
-
-def current() -> Snapshot:
-    """The database as it is now. One query while nothing has changed."""
-    global _latest
-    now, snapshot = revision(), _latest
+def current(store: Store | None = None) -> Snapshot:
+    """The store as it is now. It asks only for the revision while nothing has changed."""
+    store = store or default_store()
+    now, snapshot = store.revision(), store.latest_snapshot
     if snapshot is None or snapshot.revision != now:
-        snapshot = _latest = _read(now)
+        snapshot = store.latest_snapshot = Snapshot(store, now, store.sweeps())
     return snapshot
-
-
-def _read(now: str) -> Snapshot:
-    # Sweeps come first, so that whatever they refer to is there when it is read.
-    sweeps = list(Sweep.objects.usable().defer("kernels").order_by("run__date", "id"))
-    runs = Run.objects.select_related("gpu").in_bulk({sweep.run_id for sweep in sweeps})
-    signatures = Signature.objects.in_bulk({sweep.signature_id for sweep in sweeps})
-    sweeps = [sweep for sweep in sweeps if sweep.run_id in runs]
-    for sweep in sweeps:
-        sweep.run, sweep.signature = runs[sweep.run_id], signatures[sweep.signature_id]
-    excluded = Measurement.objects.filter(excluded=True).values("sweep")
-    curated = Sweep.objects.filter(Q(id__in=excluded) | Q(run__retired=True))
-    return Snapshot(now, Gpu.objects.all(), sweeps, {*curated.values_list("signature", flat=True)})

@@ -15,7 +15,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from profiling.latency.regression import Floats, Indices, held_out_error, non_negative_fit
+from profiling.costs.regression import Floats, Indices, held_out_error, non_negative_fit
 
 Ints = NDArray[np.int64]
 

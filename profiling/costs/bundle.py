@@ -1,4 +1,4 @@
-"""The format of a bundle: one JSON document, packed with xz. Reading one needs no Django."""
+"""The format of a bundle: one JSON document, packed with xz."""
 
 import json
 from datetime import datetime
@@ -8,12 +8,17 @@ from uuid import UUID
 
 from pydantic import AwareDatetime, Field
 
-from profiling.latency import formats
-from profiling.latency.errors import BadData
-from profiling.latency.files import read_text
-from profiling.latency.formats import Amount, Length, Milliseconds, Name, Record
+from profiling.costs import formats
+from profiling.costs.errors import BadData
+from profiling.costs.files import read_text
+from profiling.costs.formats import Length, Name, Record
+from profiling.costs.records import Gpu
 
 FORMAT = "dooly-bundle"
+
+
+class Figures(Record):
+    gpu: Gpu
 
 
 class Model(Record):
@@ -46,33 +51,8 @@ class Change(Record):
     signatures: list[str]
 
 
-class CostPoint(Record):
-    at: dict[str, Any]
-    median_ms: Milliseconds
-    mean_ms: Amount | None = None
-    samples: Length | None = None
-
-
-class Cost(formats.Subject):
-    """The points that stand for a signature on a GPU, whether measured there or not."""
-
-    source: Literal["measured", "imported", "estimated"]
-    points: list[CostPoint] = Field(min_length=1)
-    limits: dict[str, Length]
-    facts: dict[str, Any]
-
-
-class Call(Record):
-    cost: Length  # A place in `costs`.
-    stage: str
-    calls: formats.Count
-
-
 class Configuration(Record):
-    settings: dict[str, Any]  # The fields of a Configuration.
-    operations: list[Call]
-    engine_version: formats.Text = ""
-    host_cpu: str = ""  # Whose host costs it has.
+    settings: dict[str, Any]
 
 
 class Bundle(Record):
@@ -83,9 +63,9 @@ class Bundle(Record):
     models: list[Model]
     runs: list[Run]
     history: list[Change]
-    # Worked out from the above, for readers that have no database. An import leaves them.
-    costs: list[Cost]
-    configurations: list[Configuration]
+    # What 0d55fc3 worked out from the above, and requires. Only the settings are still read.
+    costs: list[Any] = []
+    configurations: list[Configuration] = []
 
 
 def read(path: Path) -> Bundle:

@@ -1,4 +1,4 @@
-"""Decides where a signature's cost comes from: the best evidence that the database holds.
+"""Decides where a signature's cost comes from: the best evidence that the store holds.
 
 Deciding reads no points and fits nothing. `Origin.model` does both, once.
 """
@@ -8,16 +8,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from profiling.latency import collectives, fits, neighbours, roofline
-from profiling.latency.carrying import carry
-from profiling.latency.engines import VLLM
-from profiling.latency.estimation import Estimator, launch_points
-from profiling.latency.fits import Point
-from profiling.latency.formats import Subject
-from profiling.latency.models import Gpu
-from profiling.latency.snapshot import Place, Pool, Snapshot
-
-MEASURED, IMPORTED, ESTIMATED = SOURCES = ("measured", "imported", "estimated")  # Best first.
+from profiling.costs import collectives, fits, neighbours, roofline
+from profiling.costs.carrying import carry
+from profiling.costs.engines import VLLM
+from profiling.costs.estimation import Estimator, launch_points
+from profiling.costs.fits import Point
+from profiling.costs.formats import ESTIMATED, IMPORTED, MEASURED, Subject
+from profiling.costs.records import Gpu, Place
+from profiling.costs.snapshot import Pool, Snapshot
 
 # The relative errors assumed where no held-out measurement can give one.
 ERROR_CARRIED = 0.10  # To another engine version, or a GPU of the same architecture.
@@ -162,11 +160,12 @@ class _Finder:
         lent = " It is the same kernel with the same torch and CUDA."
         # A curve knows which sizes lie in a gap. A regression does not, so all of it is in doubt.
         gap = pool.in_use.lacks({}) if self.subject.signature.axis in ("batch", "host") else ""
-        basis = f"Measured on {self.where(pool.place)}{gap and f', but no point is in use {gap}'}."
+        how, error = ("Measured", 0.0) if pool.source == MEASURED else ("Imported", ERROR_IMPORTED)
+        basis = f"{how} on {self.where(pool.place)}{gap and f', but no point is in use {gap}'}."
         return self.origin(
-            ESTIMATED if gap else MEASURED,
+            ESTIMATED if gap else pool.source,
             basis + lent * (pool.place[1:] != self.place[1:]),
-            lambda: Evidence(pool.points, pool.reach, ERROR_EXTRAPOLATED if gap else 0.0),
+            lambda: Evidence(pool.points, pool.reach, error + ERROR_EXTRAPOLATED * bool(gap)),
             pool=pool,
             facts=pool.facts,
             host_cpu=pool.place.device if self.subject.signature.axis == "host" else None,

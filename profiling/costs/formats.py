@@ -3,17 +3,18 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from profiling.latency.errors import BadData
+from profiling.costs.errors import BadData
 from profiling.probe.batches import reach
 from profiling.probe.curves import ALIGNED_TO
 
 FORMAT_VERSION = 1
 HASH_VERSION = 1
+MEASURED, IMPORTED, ESTIMATED = SOURCES = ("measured", "imported", "estimated")  # Best first.
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 Text = Annotated[str, Field(max_length=200)]
@@ -143,6 +144,12 @@ class Provenance(Record):
     date: datetime
     total_memory_bytes: Annotated[int, Field(ge=0, lt=2**62)] = 0
     libraries: dict[str, str | None] = {}
+    source: Literal["measured", "imported"] = "measured"  # Imported: not timed by the probe.
+
+    @model_validator(mode="after")
+    def _is_in_utc_unless_it_says(self) -> Self:
+        self.date = self.date.replace(tzinfo=self.date.tzinfo or UTC)
+        return self
 
 
 class Header(Record):

@@ -1,24 +1,43 @@
-"""What the database can say about a configuration, found without fitting anything."""
+"""What a store can say about a configuration, found without fitting anything."""
 
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from profiling.latency import snapshot as snapshots
-from profiling.latency import support
-from profiling.latency.configuration import DEFAULT_LIMITS, Configuration
-from profiling.latency.engines import engine_named, release
-from profiling.latency.errors import CannotAnswer, TraceNeeded
-from profiling.latency.formats import Operation
-from profiling.latency.models import Gpu, Signature, Trace
-from profiling.latency.planner import needed_limits
-from profiling.latency.reach import WIDEST_GAP
-from profiling.latency.snapshot import Place, Snapshot
-from profiling.latency.sourcing import ESTIMATED, IMPORTED, MEASURED, Origin, find_origin
-from profiling.latency.tracing import find_trace
+from profiling.costs import snapshot as snapshots
+from profiling.costs import support
+from profiling.costs.configuration import DEFAULT_LIMITS, Configuration
+from profiling.costs.engines import engine_named, release
+from profiling.costs.errors import CannotAnswer, TraceNeeded
+from profiling.costs.formats import (
+    AXIS_LIMITS,
+    ESTIMATED,
+    IMPORTED,
+    MEASURED,
+    Operation,
+    SignatureFields,
+)
+from profiling.costs.reach import WIDEST_GAP
+from profiling.costs.records import Gpu, Place, Trace
+from profiling.costs.snapshot import Snapshot
+from profiling.costs.sourcing import Origin, find_origin
+from profiling.costs.store import Store
+from profiling.costs.traces import find_trace
 
 HTTP_STAGES = ("http_in", "http_out")
+
+
+def own_limits(trace: Trace, limits: Mapping[str, int]) -> dict[str, int]:
+    return {**limits, "context": min(limits["context"], trace.max_model_len)}
+
+
+def needed_limits(
+    signature: SignatureFields, trace: Trace, limits: Mapping[str, int] = DEFAULT_LIMITS
+) -> dict[str, int]:
+    """How far a sweep must reach to serve this model."""
+    own = own_limits(trace, limits)
+    return {name: own[name] for name in AXIS_LIMITS[signature.axis]}
 
 
 class Part(NamedTuple):
@@ -81,7 +100,7 @@ def coverage_of(configuration: Configuration, snapshot: Snapshot | None = None) 
 
 def _cover(configuration: Configuration, snapshot: Snapshot) -> Coverage:
     def load() -> tuple[Trace, list[Operation]]:
-        trace = find_trace(configuration)
+        trace = find_trace(configuration, snapshot.store)
         return trace, trace.operations_with(configuration.settings)
 
     gpu, engine = snapshot.gpu(configuration.gpu), engine_named(configuration.engine)
@@ -96,8 +115,6 @@ def _cover(configuration: Configuration, snapshot: Snapshot) -> Coverage:
     key = ("trace", replace(configuration, gpu="", host_cpu=""), versions)
     trace, operations = snapshot.remember(key, load)
     support.check(configuration, gpu, trace, operations)
-    if configuration.block_size != engine.block_size:  # Its signatures need pages too.
-        trace.signatures.add(*Signature.store(operations))
     place = Place(gpu.name, trace.engine, trace.engine_version)
     found = [(operation, find_origin(snapshot, operation, place, cpu)) for operation in operations]
     parts = [Part(operation, origin) for operation, origin in found if origin]
@@ -105,9 +122,9 @@ def _cover(configuration: Configuration, snapshot: Snapshot) -> Coverage:
     return Coverage(configuration, gpu, trace, parts, lacking)
 
 
-def with_default_backend(configuration: Configuration) -> Configuration:
+def with_default_backend(configuration: Configuration, store: Store | None = None) -> Configuration:
     """With the attention backend that the engine picks: the GPU's first choice that can run it."""
-    snapshot = snapshots.current()
+    snapshot = snapshots.current(store)
     backends = support.preferred_backends(configuration.engine, snapshot.gpu(configuration.gpu))
     choices = [replace(configuration, attention_backend=backend) for backend in backends]
     for choice in choices:
@@ -122,9 +139,11 @@ class Availability(NamedTuple):
     field: str = "config"
 
 
-def availability(configuration: Configuration, http: bool = True, **limits: int) -> Availability:
+def availability(
+    configuration: Configuration, http: bool = True, store: Store | None = None, **limits: int
+) -> Availability:
     """The source to expect, in steps up to these `tokens`, `requests` and `context`."""
-    snapshot = snapshots.current()
+    snapshot = snapshots.current(store)
     key = ("availability", configuration, http, *limits.items())
     return snapshot.remember(key, lambda: _availability(configuration, snapshot, http, limits))
 
@@ -141,7 +160,9 @@ def _availability(
     unmeasured = [part for part in parts if part.origin.source != MEASURED]
     # One all-gather a step is too small to decide the source.
     sources = {part.origin.source for part in unmeasured if part.operation.stage != "head"}
-    is_imported = sources == {IMPORTED} and all(p.operation.is_collective for p in unmeasured)
+    is_imported = sources == {IMPORTED} and all(
+        p.operation.is_collective or p.origin.source == IMPORTED for p in unmeasured
+    )
     if unmeasured and not is_imported:
         reason = f"{len(unmeasured)} of its {len(parts)} signatures are not measured on this GPU."
         return Availability(ESTIMATED, reason)
@@ -153,5 +174,9 @@ def _availability(
             f"{first.operation.signature.op} has no point in use {gap}.",
         )
     if is_imported:
-        return Availability(IMPORTED, "All is measured but the collectives.")
+        if all(part.operation.is_collective for part in unmeasured):
+            return Availability(IMPORTED, "All is measured but the collectives.")
+        return Availability(
+            IMPORTED, f"{len(unmeasured)} of its {len(parts)} signatures are imported."
+        )
     return Availability(MEASURED)

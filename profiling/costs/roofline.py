@@ -1,20 +1,15 @@
 """The FLOPs and bytes that a call needs, and how long a GPU takes for them at its peak rates."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from profiling.latency.formats import SignatureFields, Subject, Work
-from profiling.latency.regression import Floats
+from profiling.costs.formats import SignatureFields, Subject, Work
+from profiling.costs.records import Gpu
+from profiling.costs.regression import Floats
 
 At = Mapping[str, Any]
-
-
-class Hardware(Protocol):
-    bandwidth_bytes_per_s: Any
-    flops_per_s: Any
-    fp8_flops_per_s: Any
 
 
 class Times(NamedTuple):
@@ -38,7 +33,7 @@ def has_work(subject: Subject) -> bool:
     return subject.signature.axis == "batch" or _bytes_per_unit(subject) > 0
 
 
-def times_at_sizes(subject: Subject, sizes: Floats, gpu: Hardware, least: bool = False) -> Times:
+def times_at_sizes(subject: Subject, sizes: Floats, gpu: Gpu, least: bool = False) -> Times:
     """For a tokens or requests signature. With `least`, every token picks the same experts."""
     work, dims = subject.work, subject.signature.dims
     weights: Floats | float = work.bytes_fixed
@@ -52,7 +47,7 @@ def times_at_sizes(subject: Subject, sizes: Floats, gpu: Hardware, least: bool =
     )
 
 
-def attention_rates(signature: SignatureFields, gpu: Hardware) -> tuple[float, float]:
+def attention_rates(signature: SignatureFields, gpu: Gpu) -> tuple[float, float]:
     """The least milliseconds to read one cached token, and to score and sum one query-key pair."""
     dims, fp8 = signature.dims, signature.attrs.get("kv_cache_dtype") == "fp8"
     key_bytes = 2 * dims["num_kv_heads"] * dims["head_size"] * (1 if fp8 else 2)
@@ -64,7 +59,7 @@ def _pair_flops(signature: SignatureFields) -> int:
     return int(4 * signature.dims["num_heads"] * signature.dims["head_size"])
 
 
-def times_at(subject: Subject, points: Sequence[At], gpu: Hardware, least: bool = False) -> Times:
+def times_at(subject: Subject, points: Sequence[At], gpu: Gpu, least: bool = False) -> Times:
     """For points on any axis but the host's."""
     signature = subject.signature
     if signature.axis != "batch":

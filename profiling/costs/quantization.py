@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from profiling.latency.errors import BadData, Question
+from profiling.costs.errors import BadData, Question
 
 Config = dict[str, Any]
 

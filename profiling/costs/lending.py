@@ -6,7 +6,7 @@ the same torch and CUDA, it is the same kernel whoever asks. Nothing else is len
 
 from collections.abc import Iterable, Mapping
 
-from profiling.latency.models import Run, Sweep
+from profiling.costs.records import Run, Sweep
 
 PLAIN_OPERATIONS = ("linear",)
 LIBRARIES = ("torch", "cuda")

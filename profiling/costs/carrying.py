@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from profiling.latency import roofline
-from profiling.latency.fits import Point, launch_overhead_ms
-from profiling.latency.formats import Subject
+from profiling.costs import roofline
+from profiling.costs.fits import Point, launch_overhead_ms
+from profiling.costs.formats import Subject
+from profiling.costs.records import Gpu
 
 
-def carry(
-    subject: Subject, points: Sequence[Point], source: roofline.Hardware, target: roofline.Hardware
-) -> Sequence[Point]:
+def carry(subject: Subject, points: Sequence[Point], source: Gpu, target: Gpu) -> Sequence[Point]:
     """A kernel keeps its launch overhead, and reaches the same share of the other GPU's peak."""
     if source is target or not roofline.has_work(subject):
         return points

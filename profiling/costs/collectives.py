@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from profiling.latency.errors import CannotAnswer
-from profiling.latency.fits import Point
-from profiling.latency.formats import Operation, SignatureFields
-from profiling.latency.models import Gpu
+from profiling.costs.errors import CannotAnswer
+from profiling.costs.fits import Point
+from profiling.costs.formats import Operation, SignatureFields
+from profiling.costs.records import Gpu
 
 FIGURES = Path(__file__).parent / "data" / "all-reduce.csv"
 CREDIT = "NVIDIA's aiconfigurator-core 0.12.0"

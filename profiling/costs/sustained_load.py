@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from profiling.latency import formats
-from profiling.latency.formats import Operation, SignatureFields
-from profiling.latency.models import Gpu, Sweep
-from profiling.latency.regression import Floats
-from profiling.latency.snapshot import Snapshot
+from profiling.costs import formats
+from profiling.costs.formats import Operation, SignatureFields
+from profiling.costs.records import Gpu, Sweep
+from profiling.costs.regression import Floats
+from profiling.costs.snapshot import Snapshot
 
 OPERATION = Operation(
     signature=SignatureFields(

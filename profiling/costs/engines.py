@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from profiling.latency.errors import CannotAnswer
+from profiling.costs.errors import CannotAnswer
 
 
 @dataclass(frozen=True)

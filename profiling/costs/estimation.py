@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from profiling.latency import neighbours, roofline
-from profiling.latency.fits import Point
-from profiling.latency.formats import Subject
-from profiling.latency.regression import Floats, Indices, non_negative_fit
-from profiling.latency.snapshot import Pool
+from profiling.costs import neighbours, roofline
+from profiling.costs.fits import Point
+from profiling.costs.formats import Subject
+from profiling.costs.records import Gpu
+from profiling.costs.regression import Floats, Indices, non_negative_fit
+from profiling.costs.snapshot import Pool
 
 TREES = 40
 FOLDS = 3
@@ -42,7 +43,7 @@ class _Regressor:
 class Estimator:
     """What a group of signatures, measured on one GPU, says about others like them."""
 
-    def __init__(self, pools: Sequence[Pool], gpu: roofline.Hardware) -> None:
+    def __init__(self, pools: Sequence[Pool], gpu: Gpu) -> None:
         self.pools, self.gpu = pools, gpu
         self.dims = sorted({name for p in pools for name in neighbours.sizes(p.subject.signature)})
         tables = [self._table(p.subject, [point["at"] for point in p.points]) for p in pools]

@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields
 from itertools import product
 from typing import Any, Self
 
-from profiling.latency.engines import ENGINES, VLLM, engine_named, release
-from profiling.latency.errors import CannotAnswer
-from profiling.latency.sampling import AUTO
+from profiling.costs.engines import ENGINES, VLLM, engine_named, release
+from profiling.costs.errors import CannotAnswer
+from profiling.costs.sampling import AUTO
 from profiling.probe.samplers import SAMPLERS
 
 ATTENTION_BACKENDS = VLLM.backends

@@ -5,7 +5,7 @@ import lzma
 import re
 from pathlib import Path
 
-from profiling.latency.errors import BadData
+from profiling.costs.errors import BadData
 
 XZ_MAGIC = b"\xfd7zXZ\x00"
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from profiling.latency import roofline
-from profiling.latency.formats import SignatureFields, Subject
-from profiling.latency.snapshot import Pool
+from profiling.costs import roofline
+from profiling.costs.formats import SignatureFields, Subject
+from profiling.costs.snapshot import Pool
 
 # Attributes that pick another kernel. Neighbours share each one if any does, the first first.
 _KERNEL_CHOICES = (

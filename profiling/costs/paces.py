@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from profiling.latency.fits import HostFit, Point
-from profiling.latency.models import Sweep
+from profiling.costs.fits import HostFit, Point
+from profiling.costs.records import Sweep
 
 BySweep = Mapping[Sweep, Sequence[Point]]  # of one signature
 
@@ -26,18 +26,18 @@ def find(signatures: Iterable[BySweep]) -> dict[str, float]:
     """
     listed = list(signatures)
     sweeps = [sweep for by_sweep in listed for sweep in by_sweep]
-    runs = list(dict.fromkeys(sweep.run_id for sweep in sweeps))
+    runs = list(dict.fromkeys(sweep.run.id for sweep in sweeps))
     rows, levels = list(_PULL * np.eye(len(runs))), [0.0] * len(runs)
     for by_sweep in listed:
-        if len({sweep.run_id for sweep in by_sweep}) > 1:
-            whose = np.array([[sweep.run_id == run for run in runs] for sweep in by_sweep], float)
+        if len({sweep.run.id for sweep in by_sweep}) > 1:
+            whose = np.array([[sweep.run.id == run for run in runs] for sweep in by_sweep], float)
             logs = np.log(_levels(by_sweep))
             rows += list(whose - whose.mean(axis=0))
             levels += list(logs - logs.mean())
     paces = dict(zip(runs, np.linalg.lstsq(np.array(rows), np.array(levels))[0], strict=True))
     own = [sweep for sweep in sweeps if not sweep.shipped]
     first = min(sweeps, key=lambda sweep: sweep.run.date)
-    typical = np.median([paces[sweep.run_id] for sweep in own or [first]])
+    typical = np.median([paces[sweep.run.id] for sweep in own or [first]])
     return {run: float(np.exp(pace - typical)) for run, pace in paces.items()}
 
 
@@ -62,7 +62,7 @@ def pooled(by_sweep: BySweep, paces: Mapping[str, float]) -> list[Point]:
     return [
         {
             **point,
-            **{name: point[name] / paces.get(sweep.run_id, 1) for name in ("median_ms", "mean_ms")},
+            **{name: point[name] / paces.get(sweep.run.id, 1) for name in ("median_ms", "mean_ms")},
             "samples": round(point["samples"] * most[mode] / samples[sweep, mode]),
         }
         for sweep, mode, point in rows

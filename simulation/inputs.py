@@ -8,6 +8,14 @@ ONE_LINE = r"^[^\x00-\x1f\x7f]*$"  # No control character, which a database or t
 Line = Annotated[str, Field(max_length=200, pattern=ONE_LINE)]
 
 
+class BadInput(ValueError):
+    """Input that cannot be used. `field` is its dotted path in the request."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
 class Input(BaseModel):
     """Refuses unknown keys, NaN, and a value of the wrong type, such as `true` for a count."""
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from profiling.latency.formats import Operation, SignatureFields
+from profiling.costs.formats import Operation, SignatureFields
 
 VERSION = 1  # Stored traces are gone through again when this changes.
 _BLOCK_QUANTIZER, _CUTLASS = "per_token_group_fp8_quant", "cutlass_scaled_mm"

@@ -1,0 +1,183 @@
+"""What a store hands out: plain data, the same whether it came from files or from rows."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from profiling.costs.configuration import VARIANTS, Configuration, combinations, variants
+from profiling.costs.formats import Operation, SignatureFields, Subject, TraceRecord
+from profiling.costs.sampling import sampler_for
+from profiling.probe.samplers import GREEDY
+
+
+class Place(NamedTuple):
+    """Where measurements can be pooled. `device` is a GPU's name or, for host costs, a CPU's."""
+
+    device: str
+    engine: str
+    engine_version: str
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    device_names: list[str] = field(hash=False)
+    compute_capability: int
+    memory_bytes: int
+    bandwidth_bytes_per_s: float
+    flops_per_s: float
+    price_per_hour: float
+    fp8_flops_per_s: float | None = None
+    nvlink: bool = False
+    max_num_batched_tokens: int = 2048
+    max_num_seqs: int = 256
+    default_attention_backend: str = "FLASH_ATTN"
+    datasheet: str = ""
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    name: str
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+    # What `auto` means to each engine that has chosen. They differ over float32 checkpoints.
+    auto_dtypes: dict[str, str]
+    weight_format: str = ""
+    has_failed: bool = False
+    error: str = ""  # Why it could not be traced.
+    refusals: dict[str, str] = field(default_factory=dict)  # Of other settings, by setting.
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """What one forward pass of a model runs, on any GPU and attention backend."""
+
+    model: Model
+    engine: str
+    engine_version: str
+    tensor_parallel_size: int
+    enforce_eager: bool
+    dtype: str
+    architecture: str
+    num_layers: int
+    max_model_len: int
+    vocab_size: int
+    model_runner: str
+    weight_bytes: int
+    activation_bytes_per_token: int
+    activation_bytes_per_request: int
+    workspace_bytes_per_token: int
+    compiler_bytes: int
+    compiler_bytes_per_token: int
+    kv_layers: list[dict[str, Any]]
+    operations: list[Any] = field(repr=False)  # Each an Operation, or its JSON.
+
+    def sampler(self, sampling: str) -> str:
+        return sampler_for(sampling, self.model.generation_config)
+
+    def configuration(self, gpu: str, **settings: Any) -> Configuration:
+        """One that runs this trace."""
+        own = {
+            "tensor_parallel_size": self.tensor_parallel_size,
+            "enforce_eager": self.enforce_eager,
+            "dtype": "auto"
+            if self.dtype == self.model.auto_dtypes.get(self.engine)
+            else self.dtype,
+        }
+        return Configuration.of(self.model.name, gpu, self.engine, **own | settings)
+
+    def operations_with(self, settings: Mapping[str, Any]) -> list[Operation]:
+        """The operations with these settings filled in, one per signature and stage."""
+        settings = {**settings, "sampling": self.sampler(settings["sampling"])}
+        merged: dict[tuple[str, str], Operation] = {}
+        for stored in self.operations:
+            operation = _with_settings(Operation.model_validate(stored), settings)
+            first = merged.setdefault((operation.signature.id, operation.stage), operation)
+            if first is not operation:
+                first.calls += operation.calls
+        return list(merged.values())
+
+
+def trace_fields(record: TraceRecord) -> dict[str, Any]:
+    """All of a Trace's but its model and its operations."""
+    values = record.model_dump(exclude={"operations", "memory"})
+    return values | {name: round(size) for name, size in record.memory}
+
+
+def every_variant(engine: str, operations: Iterable[Operation]) -> list[Operation]:
+    """What a trace's operations can become, with the usual values of the settings."""
+    choices = variants(engine)
+    return [
+        _with_settings(operation, settings)
+        for operation in operations
+        for settings in combinations({name: choices[name] for name in operation.varies_with})
+    ]
+
+
+def _with_settings(operation: Operation, settings: Mapping[str, Any]) -> Operation:
+    attrs = operation.signature.attrs | {name: settings[name] for name in operation.varies_with}
+    # What a signature was measured with unless it says otherwise.
+    usual = {"load_format": "auto"} | ({"sampling": GREEDY} if operation.stage == "sample" else {})
+    attrs = {name: v for name, v in attrs.items() if name not in usual or usual[name] != v}
+    signature = operation.signature.model_copy(update={"attrs": attrs})
+    return operation.model_copy(update={"signature": signature})
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One process of the probe on one machine, or one table of another tool's figures."""
+
+    id: str
+    source: str  # measured or imported
+    gpu: Gpu
+    engine: str
+    engine_version: str
+    host_cpu: str
+    date: datetime
+    libraries: Mapping[str, str | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """One run's measurement of one signature. The store has its points."""
+
+    id: int  # Rises in the order in which they were stored.
+    run: Run
+    subject: Subject
+    signature_id: str
+    profiled_for: str  # The model that needed it.
+    settings: dict[str, Any]  # That model's, if known.
+    limits: Mapping[str, int]
+    gpu_seconds: float
+    facts: Mapping[str, Any]
+    shipped: bool
+    is_usable: bool  # Some point is in use.
+    is_curated: bool  # Some point is not: it is excluded, or the run is retired.
+
+    @property
+    def signature(self) -> SignatureFields:
+        return self.subject.signature
+
+    @property
+    def place(self) -> Place:
+        device = self.run.host_cpu if self.signature.axis == "host" else self.run.gpu.name
+        return Place(device, self.run.engine, self.run.engine_version)
+
+    def was_made_for(self, configuration: Configuration) -> bool:
+        """A sweep that names no settings counts as made for the plainest that run it."""
+        asked = configuration.model, configuration.gpu, configuration.engine
+        if (self.profiled_for, self.run.gpu.name, self.run.engine) != asked:
+            return False
+        plain = Configuration.of(*asked).settings
+        implied = {name: value for name, value in self.signature.attrs.items() if name in VARIANTS}
+        # Few sweeps depend on these two, and then their signatures say so.
+        either = {name: getattr(configuration, name) for name in ("sampling", "load_format")}
+        made_for = (self.settings or plain | implied) | either
+        return made_for.items() <= configuration.settings.items()

@@ -1,0 +1,51 @@
+"""Reads the files of traces and measurements that come with Dooly."""
+
+import csv
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from profiling.costs import formats
+from profiling.costs.engines import release
+from profiling.costs.files import read_text
+
+DATA = Path(__file__).parent / "data"
+PLAIN = "its default settings"  # On vLLM, as a key of a model's refusals.
+
+
+def model_files(folder: Path) -> list[Path]:
+    """models.jsonl.xz is vLLM's, and models-ENGINE.jsonl.xz another engine's."""
+    return [*folder.glob("models.jsonl.xz"), *sorted(folder.glob("models-*.jsonl.xz"))]
+
+
+def measurement_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("measurements/*.jsonl.xz"))
+
+
+def lines_of(path: Path) -> Iterator[dict[str, Any]]:
+    return map(json.loads, filter(str.strip, read_text(path).split("\n")))
+
+
+def models_in(paths: Iterable[Path]) -> Iterable[dict[str, Any]]:
+    """Each has a `name`, `config`, `traces` and `refusals`, and an `error` if vLLM refused it."""
+    entries: dict[str, dict[str, Any]] = {}
+    for path in paths:
+        engine = path.name.removesuffix(".jsonl.xz").partition("-")[2]
+        for line in lines_of(path):
+            entry = entries.setdefault(line["name"], line | {"traces": [], "refusals": {}})
+            entry["traces"] += map(formats.TraceRecord.model_validate, line.get("traces", []))
+            if engine and "error" in line:
+                entry["refusals"][release(engine)] = line["error"]
+    for entry in entries.values():
+        if "error" in entry and entry["traces"]:  # Only another engine can run it.
+            entry["refusals"][PLAIN] = entry["error"]
+    return entries.values()
+
+
+def generation_configs(paths: Iterable[Path]) -> dict[str, dict[str, Any]]:
+    """What each model's generation_config.json sets. An empty cell is a key that it lacks."""
+    rows = (row for path in paths for row in csv.DictReader(path.read_text().splitlines()))
+    return {
+        row.pop("model"): {key: json.loads(row[key]) for key in row if row[key]} for row in rows
+    }

@@ -1,0 +1,96 @@
+"""Finds a configuration's trace in a store, or says why there is none."""
+
+from profiling.costs import quantization
+from profiling.costs.configuration import Configuration
+from profiling.costs.engines import VLLM, engine_named, release
+from profiling.costs.errors import CannotAnswer, TraceNeeded
+from profiling.costs.records import Model, Trace
+from profiling.costs.shipped import PLAIN
+from profiling.costs.snapshot import current
+from profiling.costs.store import Store
+from profiling.costs.stores import default_store
+
+
+def install_hint(engine: str) -> str:
+    known = engine_named(engine)
+    return f"Tracing needs {known.title} but no GPU. {known.install}"
+
+
+INSTALL_HINT = install_hint(VLLM.name)
+
+
+def find_trace(
+    configuration: Configuration, store: Store | None = None, *, elsewhere: bool = False
+) -> Trace:
+    """Raises TraceNeeded if the store's `make_trace` could help, and CannotAnswer if it could not.
+
+    With `elsewhere` another machine will trace, so this one need not have the engine.
+    """
+    store = store or default_store()
+    model, engine = store.model(configuration.model), engine_named(configuration.engine)
+    configuration.check()
+    if reason := quantization.refusal(model.name, model.config, model.weight_format):
+        raise CannotAnswer(reason, "model")
+    if trace := stored_trace(model, configuration, store):
+        return trace
+    wanted, field = describe(configuration)
+    # Another engine, or another version, may build what the usual one could not.
+    is_usual = engine == VLLM and not configuration.engine_version
+    if model.has_failed and is_usual and not (elsewhere and model.error == INSTALL_HINT):
+        raise CannotAnswer(f"{model} could not be traced: {model.error}", "model")
+    _check_heads_divide(model, configuration.tensor_parallel_size)
+    if reason := model.refusals.get(wanted, ""):
+        raise CannotAnswer(f"{model} cannot run with {wanted}: {reason}", field)
+    missing, version = f"{model} has not been traced with {wanted}.", configuration.engine_version
+    if elsewhere or not (advice := store.why_not_trace(engine.name, version)):
+        raise TraceNeeded(missing, field)
+    held = {trace.engine_version for trace in store.traces(model, engine=engine.name)}
+    if version and version not in held:
+        raise CannotAnswer(
+            f"{missing} The database holds {', '.join(sorted(held)) or 'no other version'}. "
+            f"A job can trace it on a worker that has {release(engine.name, version)}.",
+            "engine_version",
+        )
+    raise CannotAnswer(f"{missing} {advice}", field)
+
+
+def stored_trace(model: Model, configuration: Configuration, store: Store) -> Trace | None:
+    """Of several versions, the one asked for, or else the best measured, or else the first."""
+    engine, dtype = configuration.engine, configuration.dtype
+    traces = store.traces(
+        model,
+        engine=engine,
+        tensor_parallel_size=configuration.tensor_parallel_size,
+        enforce_eager=configuration.enforce_eager,
+        dtype=model.auto_dtypes.get(engine, "") if dtype == "auto" else dtype,
+    )
+    by_version = {trace.engine_version: trace for trace in traces}
+    if configuration.engine_version:
+        return by_version.get(configuration.engine_version)
+    measured = current(store).versions(engine, configuration.gpu) if len(by_version) > 1 else ()
+    return next((by_version[v] for v in (*measured, *by_version) if v in by_version), None)
+
+
+def describe(configuration: Configuration) -> tuple[str, str]:
+    """The engine and settings that shape a trace, and the first that is not the default."""
+    plain = Configuration(configuration.model, configuration.gpu)
+    changed = {
+        name: f"{name}={str(getattr(configuration, name)).lower()}"
+        for name in ("tensor_parallel_size", "dtype", "enforce_eager")
+        if getattr(configuration, name) != getattr(plain, name)
+    }
+    if configuration.engine != plain.engine or configuration.engine_version:
+        name = "engine_version" if configuration.engine == plain.engine else "engine"
+        changed[name] = release(configuration.engine, configuration.engine_version)
+    return " and ".join(changed.values()) or PLAIN, next(iter(changed), "model")
+
+
+def _check_heads_divide(model: Model, size: int) -> None:
+    """The commonest refusal, which need not wait for the engine."""
+    text = model.config.get("text_config") or model.config
+    heads = text.get("num_attention_heads") if isinstance(text, dict) else None
+    if isinstance(heads, int) and heads % size:
+        raise CannotAnswer(
+            f"The {heads} attention heads of {model} cannot be split over {size} GPUs.",
+            "tensor_parallel_size",
+        )
