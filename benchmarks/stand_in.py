@@ -22,10 +22,10 @@ def main() -> None:
     from dooly_web.command import prepare_database
     from simulation.config import Config
     from simulation.predict import predict
-    from simulation.workloads.readers.reading import read
-    from simulation.workloads.standin.fitting import fit
-    from simulation.workloads.standin.generating import generate
-    from simulation.workloads.traffic import Traffic
+    from simulation.traffic.readers.reading import read
+    from simulation.traffic.standin.fitting import fit
+    from simulation.traffic.standin.generating import generate
+    from simulation.traffic.traffic import Traffic
 
     def figures(traffic: Traffic, speedup: float) -> list[float]:
         assert traffic.arrival_us is not None, "The trace needs arrival times."

@@ -23,7 +23,7 @@ def holds(config: dict[str, Any], traffic: dict[str, Any], limit_ms: float) -> b
     from simulation.config import Config
     from simulation.deployment import resolve
     from simulation.predict import predict_deployment
-    from simulation.workloads.spec import WorkloadSpec
+    from simulation.traffic.spec import WorkloadSpec
 
     deployment = resolve(Config.model_validate(config))
     for seed in SEEDS:

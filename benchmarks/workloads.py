@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from simulation.workloads.readers.options import ReadOptions
-from simulation.workloads.readers.reading import read
+from simulation.traffic.readers.options import ReadOptions
+from simulation.traffic.readers.reading import read
 
 CHUNK = 100_000
 WEEK_ROWS = 27_000_000

@@ -8,16 +8,10 @@ import pydantic
 from rest_framework.exceptions import APIException
 
 from profiling.costs.errors import BadData, CannotAnswer
-from simulation.inputs import ONE_LINE, BadInput
+from simulation.inputs import MOST_CAUSES, BadInput, Cause, causes_of, detail_of
 
-MOST_CAUSES = 20
 # The exceptions whose messages are written for users.
 REFUSALS = (BadInput, BadData, CannotAnswer, pydantic.ValidationError)
-
-
-class Cause(TypedDict):
-    field: str | None
-    message: str
 
 
 class Error(TypedDict):
@@ -27,13 +21,12 @@ class Error(TypedDict):
 
 def describe(error: Exception | str) -> Error:
     causes = list(islice(_causes(error), MOST_CAUSES))
-    lines = [": ".join(filter(None, (cause["field"], cause["message"]))) for cause in causes]
-    return {"detail": "\n".join(lines), "errors": causes}
+    return {"detail": detail_of(causes), "errors": causes}
 
 
 def _causes(error: Exception | str) -> Iterator[Cause]:
     if isinstance(error, pydantic.ValidationError):
-        yield from map(_pydantic_cause, error.errors(include_url=False, include_input=False))
+        yield from causes_of(error)
     elif isinstance(error, APIException):
         yield from _nested_causes(error.detail, [])
     elif isinstance(error, CannotAnswer):
@@ -41,18 +34,6 @@ def _causes(error: Exception | str) -> Iterator[Cause]:
         yield {"field": field, "message": str(error)}
     else:
         yield {"field": getattr(error, "field", None), "message": str(error)}
-
-
-def _pydantic_cause(error: Any) -> Cause:
-    message = {
-        "extra_forbidden": "Unknown key.",
-        "missing": "This field is required.",
-        "model_type": "Expected a JSON object.",
-    }.get(error["type"], error["msg"].removeprefix("Value error, "))
-    if error.get("ctx", {}).get("pattern") == ONE_LINE:
-        message = "It must not hold a line break or another control character."
-    path = ".".join(str(part)[:100] for part in error["loc"])
-    return {"field": path or None, "message": message}
 
 
 def _nested_causes(detail: Any, path: list[Any]) -> Iterator[Cause]:

@@ -1,9 +1,11 @@
 """The base of what users send. Pages, the API and commands parse it with the same classes."""
 
-from typing import Annotated, Any
+from collections.abc import Iterable
+from typing import Annotated, Any, TypedDict
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+MOST_CAUSES = 20
 ONE_LINE = r"^[^\x00-\x1f\x7f]*$"  # No control character, which a database or terminal acts on.
 Line = Annotated[str, Field(max_length=200, pattern=ONE_LINE)]
 
@@ -37,3 +39,30 @@ class Input(BaseModel):
     def as_json(self) -> dict[str, Any]:
         """Data that parses to the same again, with today's defaults written out."""
         return self.model_dump(mode="json", exclude_none=True)
+
+
+class Cause(TypedDict):
+    field: str | None
+    message: str
+
+
+def causes_of(error: ValidationError) -> list[Cause]:
+    found = error.errors(include_url=False, include_input=False)
+    return [*map(_pydantic_cause, found[:MOST_CAUSES])]
+
+
+def detail_of(causes: Iterable[Cause]) -> str:
+    """For people: a line for each."""
+    return "\n".join(": ".join(filter(None, (each["field"], each["message"]))) for each in causes)
+
+
+def _pydantic_cause(error: Any) -> Cause:
+    message = {
+        "extra_forbidden": "Unknown key.",
+        "missing": "This field is required.",
+        "model_type": "Expected a JSON object.",
+    }.get(error["type"], error["msg"].removeprefix("Value error, "))
+    if error.get("ctx", {}).get("pattern") == ONE_LINE:
+        message = "It must not hold a line break or another control character."
+    path = ".".join(str(part)[:100] for part in error["loc"])
+    return {"field": path or None, "message": message}

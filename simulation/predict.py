@@ -25,7 +25,7 @@ from simulation.costing import Report
 from simulation.deployment import Deployment, profiled_configuration, resolve
 from simulation.inputs import BadInput
 from simulation.slo import Slo, judged
-from simulation.workloads.sustained import Sustained
+from simulation.traffic.sustained import Sustained
 
 REQUEST_COLUMNS = ("ttft_ms", "tpot_ms", "e2e_ms")
 QUICK_EFFORT = 20_000_000

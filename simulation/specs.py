@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from simulation.config import Config
 from simulation.inputs import Input, Line
 from simulation.slo import Slo
-from simulation.workloads.spec import WorkloadSpec
+from simulation.traffic.spec import WorkloadSpec
 
 MOST_CONFIGS = 8
 

@@ -20,9 +20,9 @@ from simulation.core.workload import Workload
 from simulation.diagnosis import has_growing_queue
 from simulation.inputs import BadInput
 from simulation.slo import Slo, band
-from simulation.workloads.limits import MAX_REQUESTS, MAX_TOTAL_OUTPUT_TOKENS
-from simulation.workloads.sustained import Sustained
-from simulation.workloads.synthetic import mean_length
+from simulation.traffic.limits import MAX_REQUESTS, MAX_TOTAL_OUTPUT_TOKENS
+from simulation.traffic.sustained import Sustained
+from simulation.traffic.synthetic import mean_length
 
 STAND_INS = 16  # Replicas that stand for a larger fleet, where the router couples them.
 STAND_IN_TOKENS = 1024  # Short replies keep few in flight on each, so it takes more to even out.

@@ -26,14 +26,14 @@ from simulation.core.simulator import ROUTERS
 from simulation.example import example
 from simulation.models import Comparison, Work
 from simulation.specs import MOST_CONFIGS
-from simulation.workloads.models import Upload
-from simulation.workloads.synthetic import (
+from simulation.traffic.synthetic import (
     DEFAULT_RATE,
     DEFAULT_REQUESTS,
     PARAMETERS,
     PRESETS,
     Synthetic,
 )
+from simulation.workloads.models import Upload
 
 MOST_REQUESTS_SHOWN = 20
 

@@ -15,7 +15,7 @@ from simulation.deployment import resolve
 from simulation.inputs import BadInput
 from simulation.models import Comparison, Details, Work
 from simulation.predict import REQUEST_COLUMNS, predict_deployment
-from simulation.workloads.sustained import Sustained
+from simulation.traffic.sustained import Sustained
 
 NEWER_CURVES = (
     "These curves are from today's latency data, which has changed since the comparison ran."

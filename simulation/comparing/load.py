@@ -20,8 +20,8 @@ from simulation.slo import METRICS, Slo
 from simulation.specs import ComparisonSpec
 from simulation.steady import SteadyState
 from simulation.threads import run_all, thread_count
-from simulation.workloads.spec import WorkloadSpec, at_rate
-from simulation.workloads.sustained import Sustained
+from simulation.traffic.spec import WorkloadSpec, at_rate
+from simulation.traffic.sustained import Sustained
 
 FEWEST_REQUESTS = 200
 # A page waits for its curves, so a trace longer than both of these is sampled.

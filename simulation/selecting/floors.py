@@ -17,7 +17,7 @@ from simulation.deployment import Deployment
 from simulation.predict import Demand
 from simulation.selecting.verdict import Shortfall, limits, title, too_long
 from simulation.slo import Slo
-from simulation.workloads.sustained import Sustained
+from simulation.traffic.sustained import Sustained
 
 ROUNDING = 1 - 1e-6
 

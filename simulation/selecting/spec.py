@@ -10,7 +10,7 @@ from simulation.engine_args import ARGS, EngineArgs, SglangArgs, refuse_unknown
 from simulation.inputs import Input
 from simulation.slo import METRICS, Slo
 from simulation.specs import GpuPrices
-from simulation.workloads.spec import WorkloadSpec
+from simulation.traffic.spec import WorkloadSpec
 
 MOST_VALUES = 1024
 FIGURES = tuple(f"{metric}.{statistic}" for metric in METRICS for statistic in STATISTICS)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from simulation.core.costs import PHASES, UPDATE
-from simulation.workloads import limits
+from simulation.traffic import limits
 
 STEP_PHASES = PHASES[: UPDATE + 1]
 

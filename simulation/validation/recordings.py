@@ -17,8 +17,8 @@ from simulation.config import Config, EngineArgs
 from simulation.core.workload import Workload
 from simulation.engine_args import ARGS
 from simulation.inputs import BadInput
+from simulation.traffic.readers import bench
 from simulation.validation import formats
-from simulation.workloads.readers import bench
 
 SHIPPED = Path(__file__).parent / "data" / "recordings"
 GROUPS = ("reference", "further", "sglang")  # the folders in it

@@ -8,7 +8,7 @@ from profiling.costs.engines import SGLANG, VLLM
 from simulation.config import Config
 from simulation.core.workload import Workload
 from simulation.predict import predict
-from simulation.workloads.spec import WorkloadSpec
+from simulation.traffic.spec import WorkloadSpec
 
 NAMES = ("chat-light", "chat-heavy", "long-prompts", "shared-prefix", "burst", "concurrency-32")
 LONGEST_REQUEST = 16384

@@ -1,1 +1,1 @@
-"""The requests to simulate: generated, given inline, or read from a file and stored."""
+"""Uploaded traces: their rows, pages and API."""

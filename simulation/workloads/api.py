@@ -11,11 +11,11 @@ from rest_framework.response import Response
 
 from dooly_web.access import MayUse, OwnerMayChange, owner_of
 from dooly_web.errors import describe
+from simulation.traffic.readers.options import ReadOptions
+from simulation.traffic.readers.outcome import BadFile, Question
+from simulation.traffic.standin.description import StandIn
+from simulation.traffic.standin.fitting import fit
 from simulation.workloads.models import Upload
-from simulation.workloads.readers.options import ReadOptions
-from simulation.workloads.readers.outcome import BadFile, Question
-from simulation.workloads.standin.description import StandIn
-from simulation.workloads.standin.fitting import fit
 from simulation.workloads.uploading import SEND_ONE_FILE, store_posted
 
 UPLOAD_FORM = {

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from simulation.workloads.traffic import Integers, Traffic
+from simulation.traffic.traffic import Integers, Traffic
 
 TIME_BINS = 80
 LENGTH_BINS = 40

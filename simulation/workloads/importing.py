@@ -9,9 +9,9 @@ from typing import Any
 from django.core.management import CommandError
 
 from dooly_web.errors import REFUSALS, describe
+from simulation.traffic.readers.options import ReadOptions
+from simulation.traffic.readers.reading import read
 from simulation.workloads.models import Upload
-from simulation.workloads.readers.options import ReadOptions
-from simulation.workloads.readers.reading import read
 
 
 def _flag(option: str) -> str:

@@ -7,9 +7,9 @@ from django.conf import settings
 from django.db import models
 
 from simulation.inputs import BadInput
-from simulation.workloads.readers.outcome import Reading, printable
-from simulation.workloads.sharing import reuse
-from simulation.workloads.traffic import Traffic
+from simulation.traffic.readers.outcome import Reading, printable
+from simulation.traffic.sharing import reuse
+from simulation.traffic.traffic import Traffic
 
 PREVIEW_ROWS = 10
 NAME_LENGTH = 200

@@ -5,10 +5,10 @@ from typing import IO, Any, cast
 from django.http import QueryDict
 from django.utils.datastructures import MultiValueDict
 
+from simulation.traffic.readers.options import ReadOptions
+from simulation.traffic.readers.outcome import BadFile
+from simulation.traffic.readers.reading import read
 from simulation.workloads.models import Upload
-from simulation.workloads.readers.options import ReadOptions
-from simulation.workloads.readers.outcome import BadFile
-from simulation.workloads.readers.reading import read
 
 SEND_ONE_FILE = "Send one trace as the multipart field `file`, as curl -F file=@trace.csv does."
 

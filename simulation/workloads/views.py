@@ -11,10 +11,10 @@ from django.views.decorators.http import require_http_methods, require_safe
 from dooly_web.access import may_change, owner_of
 from dooly_web.errors import REFUSALS, describe
 from profiling.latency.models import Gpu, ServedModel
+from simulation.traffic.readers.outcome import Question
+from simulation.traffic.standin.fitting import FEWEST_REQUESTS
 from simulation.workloads import charts
 from simulation.workloads.models import Upload
-from simulation.workloads.readers.outcome import Question
-from simulation.workloads.standin.fitting import FEWEST_REQUESTS
 from simulation.workloads.uploading import store_posted
 
 CHOICE_LABELS = {

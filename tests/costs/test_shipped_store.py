@@ -65,6 +65,6 @@ def test_a_store_that_cannot_trace_says_how_to_get_the_trace():
 
 def test_the_manuals_examples_run_in_plain_python_without_django():
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/simulator.md").read_text(), re.S)
-    script = "\n".join([*examples[:1], "import sys; print('django' in sys.modules)"])
+    script = "\n".join([*examples, "import sys; print('django' in sys.modules)"])
     printed = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=ROOT)
     assert "'p99': " in printed and printed.endswith("\nFalse\n")

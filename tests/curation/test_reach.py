@@ -14,7 +14,7 @@ from profiling.runner import dispatch, jobs
 from simulation.config import Config
 from simulation.costing import availability
 from simulation.predict import predict
-from simulation.workloads.spec import WorkloadSpec
+from simulation.traffic.spec import WorkloadSpec
 from tests.latency import fixtures
 
 WHO = {"who": "someone", "why": "A test."}

@@ -16,8 +16,8 @@ from simulation.checking import check
 from simulation.config import Config
 from simulation.core.workload import Workload
 from simulation.predict import predict
+from simulation.traffic.spec import WorkloadSpec
 from simulation.validation import recordings, scoring
-from simulation.workloads.spec import WorkloadSpec
 
 LLAMA, FP8 = "meta-llama/Meta-Llama-3.1-8B", "Qwen/Qwen3-8B-FP8"
 HOPPER = ("H100-SXM", "H200-SXM")

@@ -15,7 +15,7 @@ from profiling.latency.shipped import DATA
 from simulation.config import Config
 from simulation.costing import availability
 from simulation.predict import predict
-from simulation.workloads.spec import WorkloadSpec
+from simulation.traffic.spec import WorkloadSpec
 
 LLAMA = Configuration("meta-llama/Meta-Llama-3.1-8B", "H100-SXM")
 

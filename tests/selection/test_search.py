@@ -15,7 +15,7 @@ from simulation.engine_args import ARGS
 from simulation.predict import predict
 from simulation.selecting.floors import Floors
 from simulation.selecting.spec import FIGURES
-from simulation.workloads.spec import WorkloadSpec
+from simulation.traffic.spec import WorkloadSpec
 from tests.latency import fixtures
 from tests.selection.bodies import WIDE, by_replicas, select, space, sustained, traffic
 

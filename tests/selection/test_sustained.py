@@ -12,7 +12,7 @@ from simulation.core.workload import Workload
 from simulation.deployment import resolve
 from simulation.predict import predict_deployment
 from simulation.slo import Slo
-from simulation.workloads.spec import WorkloadSpec
+from simulation.traffic.spec import WorkloadSpec
 from tests.latency import fixtures
 from tests.selection.bodies import WIDE, by_replicas, select, space, sustained
 from tests.web.bodies import COMPARISONS

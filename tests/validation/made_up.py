@@ -7,7 +7,7 @@ from pathlib import Path
 from simulation.config import Config
 from simulation.core.simulator import simulate
 from simulation.deployment import resolve
-from simulation.workloads.spec import WorkloadSpec
+from simulation.traffic.spec import WorkloadSpec
 
 CONFIG = Config(model="acme/tiny", gpu="H100-SXM", front_end="engine")
 LENGTHS = {

@@ -17,7 +17,7 @@ from simulation.deployment import resolve
 from simulation.models import Comparison
 from simulation.predict import predict
 from simulation.slo import Slo
-from simulation.workloads.spec import WorkloadSpec
+from simulation.traffic.spec import WorkloadSpec
 from tests.web.bodies import COMPARISONS, SIMULATIONS, config, sustained, synthetic
 
 pytestmark = pytest.mark.usefixtures("tiny", "brief")

@@ -10,10 +10,10 @@ import numpy as np
 import openpyxl
 import pytest
 
-from simulation.workloads.readers.options import ReadOptions
-from simulation.workloads.readers.outcome import Question
-from simulation.workloads.readers.reading import read
-from simulation.workloads.traffic import Traffic
+from simulation.traffic.readers.options import ReadOptions
+from simulation.traffic.readers.outcome import Question
+from simulation.traffic.readers.reading import read
+from simulation.traffic.traffic import Traffic
 
 START = datetime(2023, 11, 16, 23, 59, 50, 250_000)  # The trace crosses midnight.
 REQUESTS = [(0.0, 374, 44), (4.314, 1396, 109), (4.5, 12, 1), (12.125, 20879, 1055), (70.0, 91, 16)]

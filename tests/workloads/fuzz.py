@@ -11,10 +11,10 @@ import warnings
 import zipfile
 
 from simulation.inputs import BadInput
-from simulation.workloads.readers.outcome import Question
-from simulation.workloads.sharing import reuse
-from simulation.workloads.standin.fitting import fit
-from simulation.workloads.traffic import Traffic
+from simulation.traffic.readers.outcome import Question
+from simulation.traffic.sharing import reuse
+from simulation.traffic.standin.fitting import fit
+from simulation.traffic.traffic import Traffic
 from tests.workloads import files
 from tests.workloads.test_saved_files import DATES, SAVED
 from tests.workloads.test_usage import ANTHROPIC, OPENAI

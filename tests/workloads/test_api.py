@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from simulation.traffic.readers.options import ReadOptions
+from simulation.traffic.spec import WorkloadSpec
 from simulation.workloads.models import Upload
-from simulation.workloads.readers.options import ReadOptions
-from simulation.workloads.spec import WorkloadSpec
 from tests.web.bodies import SIMULATIONS, simulation
 from tests.workloads.files import (
     AZURE,

@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from simulation.workloads.readers.outcome import BadFile, Question
-from simulation.workloads.sharing import reuse
+from simulation.traffic.readers.outcome import BadFile, Question
+from simulation.traffic.sharing import reuse
 from tests.workloads.files import REQUESTS, bench_result, json_lines, load, rows_of, text
 
 PUBLIC = {

@@ -5,9 +5,9 @@ import pytest
 from django.core.management import CommandError, call_command
 
 from simulation.inputs import BadInput
-from simulation.workloads import limits
+from simulation.traffic import limits
+from simulation.traffic.readers import rows
 from simulation.workloads.models import Upload
-from simulation.workloads.readers import rows
 from tests.workloads.files import VIDUR, bench_result, json_lines, load, rows_of, text, workbook
 
 LONG = [(second, second + 1, 5) for second in range(1000)]

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from simulation.workloads.readers import rows
-from simulation.workloads.readers.outcome import Question
-from simulation.workloads.sharing import reuse
-from simulation.workloads.traffic import Traffic
+from simulation.traffic.readers import rows
+from simulation.traffic.readers.outcome import Question
+from simulation.traffic.sharing import reuse
+from simulation.traffic.traffic import Traffic
 from tests.workloads import fuzz
 from tests.workloads.files import AZURE, START, VIDUR, load, rows_of, text
 from tests.workloads.test_saved_files import DATES

@@ -7,8 +7,8 @@ from datetime import UTC, timedelta, timezone
 
 import pytest
 
-from simulation.workloads.readers import rows
-from simulation.workloads.readers.outcome import BadFile, Question
+from simulation.traffic.readers import rows
+from simulation.traffic.readers.outcome import BadFile, Question
 from tests.workloads.files import (
     AZURE,
     REQUESTS,

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from simulation.workloads import sessions
-from simulation.workloads.sharing import reuse
-from simulation.workloads.spec import WorkloadSpec
+from simulation.traffic import sessions
+from simulation.traffic.sharing import reuse
+from simulation.traffic.spec import WorkloadSpec
 from tests.web.bodies import SIMULATIONS, simulation
 from tests.workloads.files import asked, json_lines, load, log, text
 

@@ -4,8 +4,8 @@ import pytest
 
 from dooly_web.errors import describe
 from simulation.inputs import BadInput
-from simulation.workloads.spec import WorkloadSpec, at_rate
-from simulation.workloads.synthetic import PRESETS
+from simulation.traffic.spec import WorkloadSpec, at_rate
+from simulation.traffic.synthetic import PRESETS
 
 REQUEST = {"arrival_s": 0, "input_tokens": 9, "output_tokens": 2}
 

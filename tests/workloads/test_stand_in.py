@@ -6,13 +6,13 @@ import pytest
 from simulation.config import Config
 from simulation.inputs import BadInput
 from simulation.predict import predict
-from simulation.workloads.sharing import reuse
-from simulation.workloads.spec import WorkloadSpec
-from simulation.workloads.standin.description import SMALLEST_GROUP
-from simulation.workloads.standin.fitting import fit
-from simulation.workloads.standin.generating import generate
-from simulation.workloads.synthetic import Synthetic
-from simulation.workloads.traffic import Traffic
+from simulation.traffic.sharing import reuse
+from simulation.traffic.spec import WorkloadSpec
+from simulation.traffic.standin.description import SMALLEST_GROUP
+from simulation.traffic.standin.fitting import fit
+from simulation.traffic.standin.generating import generate
+from simulation.traffic.synthetic import Synthetic
+from simulation.traffic.traffic import Traffic
 from tests.workloads.files import bursty_traffic, load
 
 ORIGINAL = bursty_traffic()

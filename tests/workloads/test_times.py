@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pytest
 
-from simulation.workloads.readers import rows
+from simulation.traffic.readers import rows
 from tests.workloads.files import asked, json_lines, load, log, text, workbook
 
 TOKENS = ["input_tokens", "output_tokens"]

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from simulation.workloads.readers.outcome import BadFile
-from simulation.workloads.sharing import reuse
+from simulation.traffic.readers.outcome import BadFile
+from simulation.traffic.sharing import reuse
 from tests.workloads.files import asked, load, log, text
 
 COUNTS = [20, 3, 0, 45, 8, 120]

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from simulation.workloads.readers import records, rows
+from simulation.traffic.readers import records, rows
 from tests.workloads.files import asked, json_lines, load, log, text
 
 # A prompt of 1,000 tokens, 600 of them read from the cache and 300 written to it, and a reply of

@@ -1,0 +1,91 @@
+"""Columns that mark a request as one that the simulator would not serve as it was served."""
+
+import re
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simulation.traffic.readers.batch import Batch
+from simulation.traffic.readers.columns import Columns
+from simulation.traffic.readers.numbers import numbers_in
+from simulation.traffic.readers.options import NO_COLUMN, ReadOptions
+from simulation.traffic.readers.outcome import Question
+from simulation.traffic.readers.table import NULLS, is_null
+
+UNMARKED = {*NULLS, "0", "false", "f", "no", "n", "miss", "disabled", "bypass", "text", "[]", "{}"}
+# By role: the option, what a marked row has, and what to ask.
+MARKS = {
+    "media": (
+        "media",
+        "images, audio or video",
+        "Dooly simulates text only. Keep them as text of the same token counts, which leaves out "
+        "the encoder's time, or skip them?",
+    ),
+    "cache_hit": (
+        "cache_hits",
+        "a cache hit",
+        "Keep them, or skip them as replies from a gateway's cache that never reached the model?",
+    ),
+}
+
+
+class Marks:
+    def __init__(self, columns: Columns, options: ReadOptions) -> None:
+        self._columns, self._options = columns, options
+        self._kept: Counter[str] = Counter()
+
+    def apply(self, batch: Batch) -> None:
+        for role, (option, what, choice) in MARKS.items():
+            for column in self._columns.by_role.get(role, ()):
+                label = self._columns.table.labels[column]
+                if (answer := getattr(self._options, option)) == "skip":
+                    batch.skip(_marked(batch, column), f"{what} in {label}")
+                elif not self._kept[role] and _marked(batch, column).any():
+                    if not answer:
+                        text = f"By {label}, some requests have {what}. {choice}"
+                        raise Question(text, option, ["keep", "skip"])
+                    self._kept[role] += 1
+
+    def check_waits(self, batch: Batch) -> None:
+        for column in self._columns.by_role.get("wait", ()):
+            waits = _marked(batch, column)
+            self._kept["wait"] += int(waits.sum())
+            untimed = waits & (
+                list(map(is_null, batch.cells("time"))) if batch.has("time") else True
+            )
+            if untimed.any() and (batch.has("time") or not self._options.time_column):
+                raise Question(
+                    f"By {self._columns.table.labels[column]}, some requests have no arrival time "
+                    "but wait for another, which Dooly does not simulate yet. Give each a time, "
+                    "or read only their lengths.",
+                    "time_column",
+                    [NO_COLUMN],
+                )
+
+    def warnings(self) -> list[str]:
+        warnings = []
+        if self._kept["media"]:
+            warnings.append(
+                "Images, audio and video were read as text, so TTFT leaves out the encoder's "
+                f"time, and any of their tokens that {self._columns.label('input')} does not count."
+            )
+        if self._kept["wait"]:
+            warnings.append(
+                f"{self._columns.label('wait')} is not used: no request waits for another. "
+                f"{self._columns.label('input')} was read as the whole prompt, earlier turns "
+                "included; AIPerf's traces count only a turn's new tokens."
+            )
+        return warnings
+
+
+def _marked(batch: Batch, column: int) -> NDArray[np.bool_]:
+    return np.array([bool(cell) and _is_mark(cell) for cell in batch.by_column[column]], np.bool_)
+
+
+def _is_mark(cell: Any) -> bool:
+    text = str(cell).strip().lower()
+    if "modality" in text or "_tokens" in text:  # as Gemini's [{"modality": "IMAGE", ...}]
+        return bool(re.search(r"(image|audio|video|document)\b", text))
+    return text not in UNMARKED and bool(numbers_in([cell]).all())

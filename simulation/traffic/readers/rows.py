@@ -1,0 +1,189 @@
+"""Reads a table into requests, a batch of rows at a time."""
+
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from simulation.traffic import sessions
+from simulation.traffic.readers import prefixes
+from simulation.traffic.readers.batch import Batch
+from simulation.traffic.readers.clock import Clock
+from simulation.traffic.readers.columns import MEANINGS
+from simulation.traffic.readers.dates import NO_TIME
+from simulation.traffic.readers.layouts import TABLE, find_layout
+from simulation.traffic.readers.marks import Marks
+from simulation.traffic.readers.numbers import Numbers
+from simulation.traffic.readers.options import ReadOptions
+from simulation.traffic.readers.outcome import BadFile, Reading
+from simulation.traffic.readers.selection import Selection
+from simulation.traffic.readers.source import check_kept
+from simulation.traffic.readers.table import Table
+from simulation.traffic.readers.totals import Totals
+from simulation.traffic.readers.usage import Usage
+from simulation.traffic.traffic import Integers, Traffic
+
+BATCH_ROWS = 10_000
+BATCH_ROWS_WITH_LISTS = 256
+
+
+class TableReader:
+    def __init__(self, table: Table, options: ReadOptions, origin: int | None) -> None:
+        self.table, self.options = table, options
+        self.format, self.columns = find_layout(table, options)
+        roles = self.columns.by_role
+        self.selection = Selection(options, origin)
+        self.block_tokens = options.block_tokens
+        self.lists = next((role for role in ("hash_ids", "token_ids") if role in roles), None)
+        self._tell_mooncake_from_qwen()
+        numbers = Numbers(options, table.usual_decimal, table.warnings)
+        self.totals = Totals(self.columns, options, numbers) if "count" in roles else None
+        self.usage = Usage(self.columns, options, numbers, self.totals)
+        self.marks = Marks(self.columns, options)
+        self.clock, self.ends = (
+            Clock(role, self.columns, self.format, options, numbers)
+            if {role, "time"} <= roles.keys()
+            else None
+            for role in ("time", "end")
+        )
+
+    def _tell_mooncake_from_qwen(self) -> None:
+        """Their names are the same and their units are not, so Qwen's blocks raise a doubt."""
+        if self.format.name == "mooncake" and self.lists == "hash_ids":
+            head = Batch.of_head(self.columns)
+            numbers = Numbers(ReadOptions(decimal="point"), ".", [])
+            inputs = numbers.read("", head.cells("input"), whole=True)
+            lists = [prefixes.as_list(cell) or [] for cell in head.cells("hash_ids")]
+            if prefixes.fitting_blocks(inputs, lists) == [16]:
+                self.format = TABLE
+
+    def read(self) -> Reading:
+        rows = self.table.rows(Batch.wanted(self.columns))
+        parts, requests, blocks, last_line = [], 0, 0, 0
+        size = BATCH_ROWS_WITH_LISTS if self.lists else BATCH_ROWS
+        while (batch := Batch(islice(rows, size), self.columns)).lines.size:
+            if (part := self._requests(batch)) is not None:
+                parts.append(part)
+                last_line = batch.lines[-1]
+                requests += len(part)
+                blocks += 0 if part.hash_ids is None else len(part.hash_ids)
+                check_kept(requests, blocks)
+        if self.clock:
+            self.clock.finish()
+        traffic = Traffic.concatenate(parts) if parts else None
+        if traffic and self.totals:
+            traffic = self.totals.expand(traffic, self.selection)
+        self.table.warnings += self.selection.finish(len(traffic or ()))
+        if not traffic:
+            reasons = " ".join(self.table.skipped.warnings())
+            raise BadFile(f"No usable request is left. {reasons}".strip())
+        return self._report(self._in_order(traffic, last_line))
+
+    def _requests(self, batch: Batch) -> Traffic | None:
+        self.marks.check_waits(batch)
+        self.usage.study(batch)
+        if self.ends:
+            batch.values["end"] = self.ends.read(batch)
+        if self.clock:
+            batch.values["time"] = self.clock.read(batch)
+            batch.skip(batch.values["time"] == NO_TIME, f"no usable time in {batch.label('time')}")
+        if self.totals:
+            self.totals.count(batch)
+        else:
+            batch.keep(self.selection.keep(len(batch.lines), batch.values.get("time")))
+        self.marks.apply(batch)
+        if self.lists:
+            lists = list(map(prefixes.as_list, batch.cells(self.lists)))
+            batch.values["lists"] = np.fromiter(lists, object, len(lists))
+            if batch.label("input") == batch.label(self.lists):
+                batch.replace("input", [len(ids or ()) for ids in lists])
+            missing = np.array([ids is None for ids in lists], np.bool_)
+            batch.skip(missing, f"no list in {batch.label(self.lists)}")
+        self.usage.read(batch)
+        if self.totals:
+            self.totals.add(batch)
+        return self._traffic(batch) if batch.lines.size else None
+
+    def _traffic(self, batch: Batch) -> Traffic:
+        values = batch.values
+        traffic = Traffic(
+            values["input"],
+            values["output"],
+            values.get("time"),
+            session_id=prefixes.session_ids(batch.cells("session"))
+            if batch.has("session")
+            else None,
+            cached_tokens=values.get("cached"),
+        )
+        if batch.has("prefix_id"):
+            names = batch.cells("prefix_id")
+            return prefixes.with_named_prefixes(traffic, names, values["prefix_tokens"])
+        if not self.lists:
+            return traffic
+        lists = values["lists"].tolist()
+        if self.lists == "token_ids":
+            return prefixes.with_token_ids(traffic, lists)
+        if not self.block_tokens and any(lists):
+            fitting = prefixes.fitting_blocks(traffic.input_tokens, lists)
+            usual = self.format.block_tokens
+            self.block_tokens = prefixes.choose_block(fitting, usual, self.table.warnings)
+        return prefixes.with_hashes(traffic, lists, self.block_tokens or 1)
+
+    def _in_order(self, traffic: Traffic, last_line: int) -> Traffic:
+        if traffic.arrival_us is None or self.clock is None:
+            if (
+                not self.totals
+                and _is_total(traffic.input_tokens)
+                and _is_total(traffic.output_tokens)
+            ):
+                self.table.skipped.add("the totals of the rows above", last_line)
+                return traffic.take(np.arange(len(traffic) - 1))
+            return traffic
+        times = traffic.arrival_us
+        steps = np.diff(times)
+        if (steps < 0).any():
+            newest_first = (steps <= 0).all()  # Then requests of one instant are reversed too.
+            order = np.arange(len(times))[::-1] if newest_first else times.argsort(kind="stable")
+            traffic, times = traffic.take(order), times[order]
+        times = self.clock.spread(times)
+        self.clock.review(times)
+        return replace(traffic, arrival_us=times - times[0])
+
+    def _report(self, traffic: Traffic) -> Reading:
+        columns = self.columns
+        read_as: dict[str, Any] = {
+            f"{role}_column": columns.label(role) for role in MEANINGS if role in columns.by_role
+        }
+        if self.clock:
+            read_as["time_unit"] = self.clock.unit
+        if traffic.hash_ids is not None:
+            read_as["block_tokens"] = traffic.hash_block_tokens
+            if not traffic.hash_ids.size:  # Then sessions or cached tokens may say more.
+                traffic = replace(traffic, hash_ids=None, hash_counts=None)
+        read_as |= self.usage.read_as | (self.totals.read_as if self.totals else {})
+        if self.table.skipped.count > len(traffic):
+            self.table.warnings.append("Most rows were skipped. Check the columns and the unit.")
+        if not self.usage.reports_cached:
+            traffic = replace(traffic, cached_tokens=None)
+        ids, cached = traffic.session_id, traffic.cached_tokens
+        by_sessions = cached is None and traffic.hash_ids is None
+        if by_sessions and (share := sessions.share_of_turns_not_grown(traffic)) > 1 / 3:
+            self.table.warnings.append(
+                f"{share:.0%} of the later turns in {columns.label('session')} are no longer than "
+                "the turn before, so they share nothing with it. If a session's prompts do not "
+                "repeat its history, set `session_column` to none."
+            )
+        return Reading(
+            format=self.format.name,
+            traffic=prefixes.renumbered(sessions.with_shared_prefixes(traffic)),
+            cached_tokens=0 if cached is None else int(cached.sum()),
+            num_sessions=0 if ids is None else len(np.unique(ids[ids != sessions.NO_SESSION])),
+            read_as=read_as,
+            skipped=self.table.skipped,
+            warnings=self.table.warnings + self.marks.warnings(),
+        )
+
+
+def _is_total(column: Integers) -> bool:
+    return len(column) > 3 and column[-1] == column[:-1].sum()

@@ -1,0 +1,65 @@
+"""How much of each prompt repeats an earlier one."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simulation.core.workload import NO_PREFIX
+from simulation.traffic.traffic import Integers, Traffic, positions
+
+
+class Reuse(NamedTuple):
+    tokens: Integers  # the longest start that each request has in common with an earlier one
+    source: Integers  # the latest request that had that start, or -1
+
+
+def scramble(values: NDArray[Any]) -> NDArray[Any]:
+    """The finaliser of SplitMix64, on uint64: near values become unrelated ones."""
+    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> 31)
+
+
+def copied_chains(counts: Integers, sources: Integers, blocks: Integers) -> Integers:
+    """Chains of these lengths, end to end. Each starts with `blocks` ids of an earlier one."""
+    starts, ids = np.cumsum(counts) - counts, np.arange(counts.sum())
+    copies = np.column_stack([starts, starts[sources], blocks])[blocks > 0]
+    for here, there, size in zip(*copies.T.tolist(), strict=True):
+        ids[here : here + size] = ids[there : there + size]
+    return ids
+
+
+def reuse(traffic: Traffic) -> Reuse:
+    """As a cache that never evicts would find it."""
+    if traffic.hash_ids is not None and traffic.hash_counts is not None:
+        tokens, source = _by_blocks(traffic.hash_ids, traffic.hash_counts)
+        return Reuse(np.minimum(tokens * traffic.hash_block_tokens, traffic.input_tokens), source)
+    if traffic.prefix_id is not None and traffic.prefix_tokens is not None:
+        source = np.where(traffic.prefix_id == NO_PREFIX, -1, previous_of(traffic.prefix_id))
+        tokens = np.minimum(traffic.prefix_tokens, traffic.prefix_tokens[source])
+        return Reuse(np.where(source < 0, 0, tokens), source)
+    return Reuse(np.zeros(len(traffic), np.int64), np.full(len(traffic), -1))
+
+
+def _by_blocks(ids: Integers, counts: Integers) -> tuple[Integers, Integers]:
+    starts = np.cumsum(counts) - counts
+    # A sum of scrambled (id, position) pairs names a block together with all that precedes it.
+    sums = np.cumsum(scramble(scramble(ids.view(np.uint64)) + positions(counts).view(np.uint64)))
+    sums -= np.repeat(np.append(np.uint64(0), sums)[starts], counts)
+    previous = previous_of(sums.view(np.int64))
+    seen = np.append(0, np.cumsum(previous >= 0))
+    blocks = seen[starts + counts] - seen[starts]
+    source = np.full(len(counts), -1)
+    last_seen = (starts + blocks - 1)[blocks > 0]
+    source[blocks > 0] = np.searchsorted(starts, previous[last_seen], side="right") - 1
+    return blocks, source
+
+
+def previous_of(keys: Integers) -> Integers:
+    """For each key, the index at which it last occurred, or -1."""
+    order = np.argsort(keys, kind="stable")
+    repeats = np.flatnonzero(np.diff(keys[order]) == 0)
+    previous = np.full(len(keys), -1)
+    previous[order[repeats + 1]] = order[repeats]
+    return previous

@@ -1,0 +1,243 @@
+"""The `workload` of a request: what it may hold, and the requests that it stands for."""
+
+import copy
+from typing import Annotated, Any, NotRequired, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic refuses typing's own.
+
+from simulation.core.workload import Workload
+from simulation.inputs import BadInput, Input, Line
+from simulation.traffic import limits, sessions, uploads
+from simulation.traffic.standin.description import StandIn
+from simulation.traffic.standin.generating import generate
+from simulation.traffic.sustained import Sustained
+from simulation.traffic.synthetic import DEFAULT_RATE, Synthetic, arrivals, mean_length
+from simulation.traffic.traffic import Traffic
+from simulation.traffic.uploads import Upload
+
+NO_TIMES = "This trace has no arrival times. Give a `rate` or a `concurrency`."
+# Each source of requests, and the keys that may stand beside it.
+SOURCES = {
+    "synthetic": ("concurrency",),
+    "id": ("concurrency", "rate", "speedup", "burstiness", "seed"),
+    "requests": ("concurrency",),
+    "stand_in": ("concurrency", "rate", "speedup", "num_requests", "seed"),
+}
+
+
+class InlineRequest(TypedDict):
+    input_tokens: limits.Tokens
+    output_tokens: limits.Tokens
+    arrival_s: NotRequired[limits.Seconds | None]
+    prefix_id: NotRequired[Annotated[int, Field(ge=0, lt=2**63)] | None]
+    prefix_tokens: NotRequired[limits.PrefixTokens | None]
+    session_id: NotRequired[Line | int | None]
+    cached_tokens: NotRequired[limits.PrefixTokens | None]
+
+
+InlineRequests = Annotated[
+    list[InlineRequest], Field(min_length=1, max_length=limits.MAX_REQUESTS, fail_fast=True)
+]
+
+
+class WorkloadSpec(Input):
+    """One source of requests, and perhaps another pace for them."""
+
+    synthetic: Synthetic | None = None
+    id: Annotated[int, Field(ge=1, lt=2**63)] | None = Field(default=None, description="An upload.")
+    requests: InlineRequests | None = None
+    stand_in: StandIn | None = None
+    num_requests: limits.Count | None = Field(
+        default=None, description="To generate from a stand-in."
+    )
+    concurrency: limits.Count | None = Field(default=None, description="Clients in a closed loop.")
+    rate: limits.Rate | None = Field(
+        default=None, description="Per second; not for a trace with times."
+    )
+    speedup: limits.Rate | None = Field(default=None, description="Divides a trace's times.")
+    burstiness: limits.Burstiness | None = Field(
+        default=None, description="Of `rate`; 1 is Poisson."
+    )
+    seed: limits.Seed | None = None
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        given = [name for name, value in self if value is not None]
+        sources = [name for name in given if name in SOURCES]
+        if len(sources) != 1:
+            raise ValueError(f"Give exactly one of {', '.join(f'`{name}`' for name in SOURCES)}.")
+        for name in given:
+            if name not in (sources[0], *SOURCES[sources[0]]):
+                raise ValueError(f"`{name}` does not go beside `{sources[0]}`.")
+        paces = [name for name in given if name in ("concurrency", "rate", "speedup")]
+        if len(paces) > 1:
+            raise ValueError(f"Give either `{paces[0]}` or `{paces[1]}`, not both.")
+        if self.burstiness and not self.rate:
+            raise ValueError("`burstiness` needs a `rate`.")
+        if self.synthetic and self.synthetic.concurrency and self.concurrency:
+            raise ValueError("Give `concurrency` once.")
+        if self.stand_in and not (self.stand_in.has_times or self.rate or self.concurrency):
+            raise ValueError(NO_TIMES)
+        return self
+
+    @model_validator(mode="after")
+    def _check_requests(self) -> Self:
+        for index, request in enumerate(self.requests or ()):
+            shared = request.get("prefix_tokens")
+            if request.get("arrival_s") is None and not self.concurrency:
+                problem = "needs `arrival_s`, unless the workload has a `concurrency`"
+            elif shared and shared > request["input_tokens"]:
+                problem = "has more `prefix_tokens` than `input_tokens`"
+            elif (request.get("cached_tokens") or 0) > request["input_tokens"]:
+                problem = "has more `cached_tokens` than `input_tokens`, which includes them"
+            elif shared if request.get("prefix_id") is None else shared is None:
+                problem = "needs `prefix_id` and `prefix_tokens` together"
+            else:
+                continue
+            raise ValueError(f"Request {index} {problem}.")
+        return self
+
+    def demand(self) -> Workload | Sustained:
+        """What a deployment is judged on: traffic that goes on, or these very requests."""
+        if not (synthetic := self.synthetic) or not synthetic.sustained:
+            return self.build()
+        return Sustained(
+            synthetic,
+            rate=synthetic.rate or DEFAULT_RATE,
+            concurrency=self.concurrency or synthetic.concurrency,
+            requests=self.build() if synthetic.num_requests else None,
+        )
+
+    def build(self) -> Workload:
+        """Raises BadInput, as every method here does if the upload is gone."""
+        try:
+            workload = self._build()
+        except BadInput:
+            raise
+        except ValueError as error:  # A low rate can put arrivals beyond the simulator's clock.
+            raise BadInput(str(error), "workload") from error
+        if (total := int(workload.output_tokens.sum())) > limits.MAX_TOTAL_OUTPUT_TOKENS:
+            raise _too_much_work(total)
+        return workload
+
+    def _build(self) -> Workload:
+        if self.requests:
+            return sessions.from_requests(self.requests, self.concurrency)
+        if synthetic := self.synthetic:
+            rate = synthetic.rate or DEFAULT_RATE
+            times = arrivals(synthetic.size, rate, synthetic.burstiness, synthetic.seed)
+            return synthetic.draw().workload(times, self.concurrency or synthetic.concurrency)
+        if self.stand_in:
+            traffic = generate(self.stand_in, self.size()[0], self.seed or 0)
+            workload = self._paced(traffic, self.concurrency)
+            return at_rate(workload, self.rate) if self.rate else workload
+        upload = self._upload()
+        return self._paced(upload.traffic(), self._clients(upload))
+
+    def _paced(self, traffic: Traffic, clients: int | None) -> Workload:
+        if clients:
+            return traffic.workload(concurrency=clients)
+        if traffic.arrival_us is not None:
+            return traffic.workload(traffic.arrival_us / 1e6 / (self.speedup or 1))
+        assert self.rate, "a trace with no times was refused"
+        times = arrivals(len(traffic), self.rate, self.burstiness or 1, self.seed or 0)
+        return traffic.workload(times)
+
+    def _clients(self, upload: Upload) -> int | None:
+        return self.concurrency or (None if self.rate or self.speedup else upload.concurrency)
+
+    def _upload(self) -> Upload:
+        upload = uploads.find(self.id or 0)
+        if upload.duration_s is None and not (self.rate or self._clients(upload)):
+            raise BadInput(NO_TIMES, "workload.speedup" if self.speedup else "workload.rate")
+        if upload.duration_s is not None and self.rate:
+            message = "This trace has its own arrival times. Give `speedup` to change its rate"
+            if upload.rate:
+                message += f": {self.rate / upload.rate:.4g} makes it {self.rate:g} a second"
+            raise BadInput(f"{message}.", "workload.rate")
+        return upload
+
+    def size(self) -> tuple[int, int]:
+        """Requests, and about how many tokens they generate, without building them."""
+        if self.requests:
+            size = len(self.requests), sum(request["output_tokens"] for request in self.requests)
+        elif self.synthetic:
+            count = self.synthetic.size
+            size = count, round(count * mean_length(self.synthetic.output_tokens))
+        elif self.stand_in:
+            count = self.num_requests or self.stand_in.num_requests
+            size = count, round(count * self.stand_in.mean_output_tokens)
+        else:
+            upload = self._upload()
+            size = upload.num_requests, upload.output_tokens
+        if size[1] > limits.MAX_TOTAL_OUTPUT_TOKENS:
+            raise _too_much_work(size[1])
+        return size
+
+    def describe(self) -> str:
+        clients, rate, source = self.concurrency, self.rate, ""
+        if self.synthetic:
+            clients = clients or self.synthetic.concurrency
+            rate = self.synthetic.rate or DEFAULT_RATE
+            lengths = (self.synthetic.input_tokens, self.synthetic.output_tokens)
+            prompt, reply = (
+                f"{'' if isinstance(length, int) else 'about '}{mean_length(length):,.0f}"
+                for length in lengths
+            )
+            source = f" of {prompt} tokens in and {reply} out"
+        elif self.stand_in:
+            source = " of a stand-in"
+        elif self.id:
+            upload = self._upload()
+            clients, source = self._clients(upload), f" of {upload.name}"
+            rate = rate or (upload.rate or 0) * (self.speedup or 1)
+        count = self.size()[0]
+        pace = f", {clients:,} at a time" if clients else f", {rate:.4g} a second" if rate else ""
+        counted = f"{count:,} request{'' if count == 1 else 's'}"
+        if self.synthetic and self.synthetic.sustained:
+            if not self.synthetic.num_requests:
+                return f"Sustained traffic{source}{pace}"
+            pace += ", from sustained traffic"
+        return f"{counted}{source}{pace}"
+
+    def warnings(self) -> list[str]:
+        if self.synthetic and self.synthetic.rate and self.concurrency:
+            return ["With `concurrency` the clients set the pace, so `rate` is not used."]
+        warnings = self._upload().warnings if self.id else []
+        if measured := self.measured():
+            model = measured["model"] or "the model that the benchmark ran"
+            warnings.append(
+                f"The measured figures are for {model}, over HTTP. They check only a prediction "
+                "for that model, on the same GPU, with `front_end` set to http."
+            )
+        return warnings
+
+    def measured(self) -> dict[str, Any] | None:
+        """What an uploaded benchmark measured, if this replays it at its own pace."""
+        if not self.id:
+            return None
+        upload = self._upload()
+        changed = self.rate or self.speedup not in (None, 1)
+        return None if changed or self._clients(upload) != upload.concurrency else upload.measured
+
+
+def _too_much_work(tokens: int) -> BadInput:
+    return BadInput(
+        f"The workload generates {tokens:,} tokens; the limit for one simulation is "
+        f"{limits.MAX_TOTAL_OUTPUT_TOKENS:,}. Use fewer requests or shorter replies.",
+        "workload",
+    )
+
+
+def at_rate(workload: Workload, rate: float) -> Workload:
+    """The same requests at another mean rate: in their own rhythm, or else as a Poisson process."""
+    paced = copy.copy(workload)
+    if span := np.ptp(workload.arrival_s):
+        offsets = workload.arrival_s - workload.arrival_s.min()
+        paced.arrival_s = offsets / span * (len(workload) - 1) / rate
+    else:
+        paced.arrival_s = arrivals(len(workload), rate, burstiness=1, seed=0)
+    paced.concurrency = None
+    return paced
