@@ -45,8 +45,8 @@ CASES = {
 
 
 def time_search(title: str, body: dict[str, Any]) -> None:
+    from simulation.planning.spec import SelectionSpec
     from simulation.selecting.models import Selection
-    from simulation.selecting.spec import SelectionSpec
 
     wall, cpu = time.perf_counter(), time.process_time()
     selection = Selection(spec=SelectionSpec.model_validate(body | {"slo": SLO}).as_json())

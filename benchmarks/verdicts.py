@@ -36,8 +36,8 @@ def holds(config: dict[str, Any], traffic: dict[str, Any], limit_ms: float) -> b
 
 
 def check(space: dict[str, Any], traffic: dict[str, Any], limit_ms: float) -> bool:
+    from simulation.planning.spec import SelectionSpec
     from simulation.selecting.models import Selection
-    from simulation.selecting.spec import SelectionSpec
 
     body = {
         "space": space,

@@ -304,16 +304,16 @@ def num_requests(demand: Demand) -> int:
     return len(demand if isinstance(demand, Workload) else demand.requests or demand.sample)
 
 
-def is_quick(configs: list[Config], workload: Demand) -> bool:
+def is_quick(configs: list[Config], workload: Demand, store: Store | None = None) -> bool:
     """Whether these predictions should take no more than a few seconds."""
     if sum(least_effort(config, workload) for config in configs) > QUICK_EFFORT:
         return False
-    return not any(map(_needs_trace, configs))
+    return not any(_needs_trace(config, store) for config in configs)
 
 
-def _needs_trace(config: Config) -> bool:
+def _needs_trace(config: Config, store: Store | None = None) -> bool:
     try:
-        find_trace(profiled_configuration(config))
+        find_trace(profiled_configuration(config, store), store)
     except CannotAnswer as error:
         return isinstance(error, TraceNeeded)
     return False

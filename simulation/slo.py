@@ -73,3 +73,10 @@ class Slo(Input):
             f"{statistic} {METRICS[metric]} ≤ {limit:,g} ms"
             for metric, statistic, limit in self.bounds()
         )
+
+
+def figure(value: float | None) -> str:
+    """Three significant digits: the error is larger than the rest."""
+    if value is None:
+        return "–"
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value else "0"

@@ -11,6 +11,7 @@ from profiling.costs.errors import CannotAnswer
 from simulation.comparing.details import details_of
 from simulation.config import Config
 from simulation.deployment import Deployment, resolve
+from simulation.planning.threads import run_all, thread_count
 from simulation.predict import (
     REQUEST_COLUMNS,
     Prediction,
@@ -21,7 +22,6 @@ from simulation.predict import (
 )
 from simulation.slo import judged
 from simulation.specs import ComparisonSpec
-from simulation.threads import run_all, thread_count
 
 # The points of a distribution's curve: every percent, and finer in the tail.
 PERCENTILES = [*range(100), 99.5, 99.9, 100]

@@ -10,7 +10,7 @@ from profiling.costs.engines import release
 from profiling.probe.samplers import GREEDY
 from simulation.comparing.columns import Column
 from simulation.core.metrics import STATISTICS
-from simulation.slo import METRICS, Slo, band
+from simulation.slo import METRICS, Slo, band, figure
 
 SHOWN_AT_FIRST = {
     "ttft_ms": ("p50", "p90", "p99"),
@@ -42,13 +42,6 @@ class Row:
     cells: list[Cell]
     measured: str = ""
     is_extra: bool = False
-
-
-def figure(value: float | None) -> str:
-    """Three significant digits: the error is larger than the rest."""
-    if value is None:
-        return "–"
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value else "0"
 
 
 def latency_rows(columns: Sequence[Column], slo: Slo, measured: Any) -> list[list[Row]]:

@@ -1,1 +1,1 @@
-"""Searches configurations for the best one that meets an SLO."""
+"""Selections: their rows, pages and API, and the workers that share a search."""

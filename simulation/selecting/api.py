@@ -9,9 +9,9 @@ from rest_framework.response import Response
 from simulation.api import answers
 from simulation.api.views import WorkViewSet, documented
 from simulation.config import Config
+from simulation.planning.search import Search
+from simulation.planning.spec import SelectionSpec
 from simulation.selecting import models
-from simulation.selecting.search import Search
-from simulation.selecting.spec import SelectionSpec
 
 
 class Headroom(BaseModel):

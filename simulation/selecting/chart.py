@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
-from simulation.selecting import verdict
+from simulation.planning import verdict
 from simulation.selecting.labels import Labels
 from simulation.slo import judged
 

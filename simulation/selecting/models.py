@@ -8,10 +8,11 @@ from django.db import models
 from django.urls import reverse
 
 from simulation.models import Work, give_signatures_pages
+from simulation.planning.answer import answer
+from simulation.planning.search import Search, alone
+from simulation.planning.spec import SelectionSpec
 from simulation.predict import Progress
-from simulation.selecting.answer import answer
-from simulation.selecting.search import Search, alone
-from simulation.selecting.spec import SelectionSpec
+from simulation.selecting.sharing import shared
 
 
 class Selection(Work):
@@ -22,11 +23,9 @@ class Selection(Work):
         return SelectionSpec.model_validate(self.spec)
 
     def compute(self, progress: Progress | None = None) -> dict[str, Any]:
-        from simulation.selecting.sharing import shared  # It imports this module.
-
         search = Search(self.parsed_spec())
         is_shared = self.status == self.Status.RUNNING and settings.SEARCH_WORKERS
-        with shared(self) if is_shared else nullcontext(alone) as sharing:
+        with shared(self, self.shares) if is_shared else nullcontext(alone) as sharing:
             ranking = search.run(progress, sharing)
         banded = (each for each in search.candidates if each.trial["unmeasured"])
         give_signatures_pages(each.deployment.config for each in banded)

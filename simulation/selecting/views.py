@@ -13,12 +13,12 @@ from profiling.costs.configuration import KV_CACHE_DTYPES
 from profiling.costs.engines import ENGINES
 from simulation import checking, example
 from simulation.core.simulator import ROUTERS
-from simulation.selecting import verdict
+from simulation.planning import verdict
+from simulation.planning.space import default_gpus
+from simulation.planning.spec import FIGURES, SelectionSpec
 from simulation.selecting.chart import pareto_chart
 from simulation.selecting.labels import Labels
 from simulation.selecting.models import Selection
-from simulation.selecting.space import default_gpus
-from simulation.selecting.spec import FIGURES, SelectionSpec
 from simulation.slo import METRICS, judged
 from simulation.views import workload_form
 

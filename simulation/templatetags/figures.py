@@ -2,7 +2,7 @@
 
 from django import template
 
-from simulation.comparing.table import figure
+from simulation.slo import figure
 
 register = template.Library()
 register.filter(figure)

@@ -12,7 +12,8 @@ from kombu.exceptions import OperationalError
 from dooly_web.home import broker_url
 from profiling.runner import broker
 from profiling.runner.coordinator import Coordinator
-from simulation.selecting.sharing import QUEUE, TASK, worker_app
+from simulation.selecting.sharing import QUEUE, TASK
+from simulation.selecting.worker import worker_app
 from tests.services import Redis, free_port, program
 
 NAMES = {"right": "IP:127.0.0.1", "misnamed": "DNS:redis.example"}

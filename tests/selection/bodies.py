@@ -1,7 +1,7 @@
 """Requests for selections."""
 
+from simulation.planning.spec import SelectionSpec
 from simulation.selecting.models import Selection
-from simulation.selecting.spec import SelectionSpec
 
 SELECTIONS = "/api/v1/selections/"
 WIDE = "acme/wide"

@@ -18,4 +18,4 @@ def tiny(db, monkeypatch):
 @pytest.fixture
 def large(monkeypatch):
     """Every search is treated as a large one: it prunes, and adds bands where they matter."""
-    monkeypatch.setattr("simulation.selecting.search.FEW_CANDIDATES", 0)
+    monkeypatch.setattr("simulation.planning.search.FEW_CANDIDATES", 0)

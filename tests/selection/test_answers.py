@@ -12,8 +12,8 @@ from django.core.management import CommandError, call_command
 from django.db.models import F
 
 from simulation import tasks
+from simulation.planning import trials
 from simulation.selecting import api as schema
-from simulation.selecting import trials
 from simulation.selecting.models import Selection
 from tests.latency import fixtures
 from tests.selection.bodies import SELECTIONS, WIDE, body, by_replicas, select, space, traffic, ttft
@@ -186,7 +186,7 @@ def test_progress_rises_and_raising_from_it_stops_every_thread(monkeypatch):
         if fraction > 0.1:
             raise tasks.Cancelled
 
-    monkeypatch.setattr("simulation.selecting.search.thread_count", lambda _: 2)
+    monkeypatch.setattr("simulation.planning.search.thread_count", lambda _: 2)
     with pytest.raises(tasks.Cancelled):
         Selection(spec=body(space=space(replicas=[*range(1, 100)]))).finish(progress)
     assert seen == sorted(seen) and 0 < len(started) < 20

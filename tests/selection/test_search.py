@@ -12,9 +12,9 @@ from simulation.core.simulator import ROUTERS
 from simulation.core.workload import Workload
 from simulation.deployment import resolve
 from simulation.engine_args import ARGS
+from simulation.planning.floors import Floors
+from simulation.planning.spec import FIGURES
 from simulation.predict import predict
-from simulation.selecting.floors import Floors
-from simulation.selecting.spec import FIGURES
 from simulation.traffic.spec import WorkloadSpec
 from tests.latency import fixtures
 from tests.selection.bodies import WIDE, by_replicas, select, space, sustained, traffic

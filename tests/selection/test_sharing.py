@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from simulation import tasks
-from simulation.selecting import sharing
+from simulation.selecting import sharing, worker
 from simulation.selecting.models import Selection, Share
 from tests.selection.bodies import LLAMA, SELECTIONS, body, select, space
 from tests.services import Redis, free_port, until
@@ -30,7 +30,7 @@ def test_a_workers_results_are_used_and_equal_the_servers_own(run, monkeypatch, 
     done = []
 
     def invite(selection):
-        done.append(sharing.join(str(selection.id)))
+        done.append(worker.join(str(selection.id)))
         for share in Share.objects.all():
             for trial in share.trials:
                 trial["warnings"].append("From a worker.")
@@ -57,7 +57,7 @@ def test_the_server_searches_alone_when_the_broker_is_down(run, settings, caplog
 
 def test_cancelling_withdraws_the_shares(run, monkeypatch):
     monkeypatch.setattr(sharing, "invite", tasks.cancel)
-    assert run() is None and sharing.join(str(Selection.objects.get().id)) == 0
+    assert run() is None and worker.join(str(Selection.objects.get().id)) == 0
 
 
 def test_a_worker_process_joins_a_servers_search_through_redis(home):

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from simulation.comparing.table import figure
 from simulation.core.metrics import STATISTICS
 from simulation.management.asking import Answer, AskingCommand
 from simulation.models import Simulation
-from simulation.slo import METRICS, Metrics
+from simulation.slo import METRICS, Metrics, figure
 from simulation.specs import SimulationSpec
 
 

@@ -9,7 +9,8 @@ from kombu.exceptions import OperationalError
 from dooly_web.command import DatabaseCommand
 from profiling.runner import broker
 from simulation.core.simulator import warm_up
-from simulation.selecting.sharing import QUEUE, worker_app
+from simulation.selecting.sharing import QUEUE
+from simulation.selecting.worker import worker_app
 
 
 class Command(DatabaseCommand):

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from simulation.comparing.table import figure
 from simulation.management.asking import Answer, AskingCommand
-from simulation.selecting import verdict
+from simulation.planning import verdict
+from simulation.planning.spec import SelectionSpec
 from simulation.selecting.labels import Labels
 from simulation.selecting.models import Selection
-from simulation.selecting.spec import SelectionSpec
-from simulation.slo import judged
+from simulation.slo import figure, judged
 
 MOST_SHOWN = 10
 TITLES = {"best": "Best", "cheapest_safe": "Cheapest safe", "nearest_miss": "Nearest miss"}

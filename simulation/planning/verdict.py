@@ -4,8 +4,7 @@ import math
 from typing import NamedTuple
 
 from simulation import slo as objectives
-from simulation.comparing.table import figure
-from simulation.slo import METRICS, Bands, Metrics, Slo
+from simulation.slo import METRICS, Bands, Metrics, Slo, figure
 
 
 class Shortfall(NamedTuple):

@@ -6,20 +6,21 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from profiling.costs.errors import CannotAnswer, TraceNeeded
-from profiling.latency.tracing import ensure_trace
-from simulation.comparing.load import Sweep
+from profiling.costs.store import Store
+from profiling.costs.stores import default_store
 from simulation.config import Config
 from simulation.deployment import Deployment, profiled_configuration, resolve
 from simulation.inputs import BadInput
+from simulation.planning.capacity import LoadSweep
+from simulation.planning.floors import Floors
+from simulation.planning.ranking import Candidate, Ranking
+from simulation.planning.space import Grid, measured_gpus
+from simulation.planning.spec import SelectionSpec
+from simulation.planning.threads import run_all, thread_count
+from simulation.planning.trials import MOST_REPLICAS, Bench, Entry, Trial
+from simulation.planning.verdict import Shortfall, shortfall
 from simulation.predict import Progress, is_quick, least_effort, num_requests, with_fleet
-from simulation.selecting.floors import Floors
-from simulation.selecting.ranking import Candidate, Ranking
-from simulation.selecting.space import Grid, measured_gpus
-from simulation.selecting.spec import SelectionSpec
-from simulation.selecting.trials import MOST_REPLICAS, Bench, Entry, Trial
-from simulation.selecting.verdict import Shortfall, shortfall
 from simulation.slo import judged
-from simulation.threads import run_all, thread_count
 
 T = TypeVar("T")
 Task = Callable[[Progress], T]
@@ -49,8 +50,9 @@ class Exclusion:
 class Search:
     """Making one refuses what is wrong with the request, or too large. It runs once."""
 
-    def __init__(self, spec: SelectionSpec) -> None:
-        self.spec, self.grid = spec, Grid(spec)
+    def __init__(self, spec: SelectionSpec, store: Store | None = None) -> None:
+        self.store = store or default_store()
+        self.spec, self.grid = spec, Grid(spec, self.store)
         self.workload = spec.workload.demand()
         self.num_requests = num_requests(self.workload)
         member = next(self.grid.families()).model_copy(update=self.grid.fleets()[-1])
@@ -76,7 +78,7 @@ class Search:
 
     @property
     def is_quick(self) -> bool:
-        return self.is_small and is_quick(list(self.grid.families()), self.workload)
+        return self.is_small and is_quick(list(self.grid.families()), self.workload, self.store)
 
     def run(self, progress: Progress | None = None, sharing: Sharing = alone) -> Ranking:
         """`progress` is called with the fraction done, and may raise to cancel."""
@@ -112,7 +114,7 @@ class Search:
     def _entries(self) -> Iterator[Entry]:
         """Those that would start."""
         families, fleets = list(self.grid.families()), self.grid.fleets()
-        allowed = measured_gpus() if self.spec.measured_only else self.grid.prices
+        allowed = measured_gpus(self.store) if self.spec.measured_only else self.grid.prices
         for done, family in enumerate(families):
             self._progress(0.05 * done / len(families))
             members = [family.model_copy(update=fleet) for fleet in fleets]
@@ -120,7 +122,7 @@ class Search:
                 self._exclude(members, "not_measured", f"Nothing is measured on {family.gpu}.")
                 continue
             try:
-                deployment = _start(family)
+                deployment = _start(family, self.store)
             except CannotAnswer as error:
                 self._exclude(members, "cannot_run", str(error))
                 continue
@@ -172,11 +174,11 @@ class Search:
 
     def _add_headroom(self, candidates: Sequence[Candidate], span: tuple[float, float]) -> None:
         def add(candidate: Candidate, progress: Progress) -> None:
-            sweep = Sweep(candidate.deployment, self.workload, self.spec.slo, progress)
+            sweep = LoadSweep(candidate.deployment, self.workload, self.spec.slo, progress)
             candidate.headroom = sweep.headroom(candidate.metrics["requests_per_s"])
 
         def task(candidate: Candidate) -> Task[None]:
-            candidate.deployment.step_costs()  # Only this thread reads the database.
+            candidate.deployment.step_costs()  # Only this thread reads the store.
             return partial(add, candidate)
 
         self._run(map(task, candidates), len(candidates), span)
@@ -187,11 +189,11 @@ class Search:
         return run_all(tasks, threads, lambda n: self._progress(start + (end - start) * n / count))
 
 
-def _start(family: Config) -> Deployment:
+def _start(family: Config, store: Store) -> Deployment:
     try:
-        deployment = resolve(family)
+        deployment = resolve(family, store)
     except TraceNeeded:
-        ensure_trace(profiled_configuration(family))
-        deployment = resolve(family)
+        store.make_trace(profiled_configuration(family, store))
+        deployment = resolve(family, store)
     deployment.step_costs()
     return deployment

@@ -10,13 +10,12 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from simulation.comparing.table import figure
 from simulation.core.capacity import longest_request
 from simulation.core.workload import Workload
 from simulation.deployment import Deployment
+from simulation.planning.verdict import Shortfall, limits, title, too_long
 from simulation.predict import Demand
-from simulation.selecting.verdict import Shortfall, limits, title, too_long
-from simulation.slo import Slo
+from simulation.slo import Slo, figure
 from simulation.traffic.sustained import Sustained
 
 ROUNDING = 1 - 1e-6

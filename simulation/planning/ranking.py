@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from simulation.bands import stored_calibration
 from simulation.deployment import Deployment
-from simulation.selecting import verdict
-from simulation.selecting.spec import SelectionSpec
-from simulation.selecting.trials import Trial
-from simulation.selecting.verdict import Shortfall
+from simulation.planning import verdict
+from simulation.planning.spec import SelectionSpec
+from simulation.planning.trials import Trial
+from simulation.planning.verdict import Shortfall
 from simulation.slo import Metrics, judged
 
 MOST_RIVALS = 5

@@ -10,8 +10,8 @@ from typing import Any
 from simulation.config import Config
 from simulation.core.workload import Workload
 from simulation.deployment import Deployment
+from simulation.planning.verdict import is_safe, latency, shortfall
 from simulation.predict import Demand, Progress, add_band, predict_deployment, with_fleet
-from simulation.selecting.verdict import is_safe, latency, shortfall
 from simulation.slo import Metrics, Slo, judged
 from simulation.steady import SteadyState
 

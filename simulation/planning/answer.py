@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from simulation.comparing.table import figure
 from simulation.core.capacity import longest_request
-from simulation.selecting import verdict
-from simulation.selecting.ranking import Candidate, Ranking
-from simulation.selecting.search import Search
-from simulation.selecting.trials import SHOWN
+from simulation.planning import verdict
+from simulation.planning.ranking import Candidate, Ranking
+from simulation.planning.search import Search
+from simulation.planning.trials import SHOWN
+from simulation.slo import figure
 
 MOST_SIGNATURES = 10
 

@@ -1,6 +1,6 @@
 """Turns a space into configs, filling in the axes that were left out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import prod
 from typing import Any
 
@@ -8,11 +8,11 @@ from profiling.costs import snapshot
 from profiling.costs.configuration import combinations
 from profiling.costs.engines import ENGINES, VLLM
 from profiling.costs.errors import CannotAnswer
-from profiling.latency.models import Gpu, ServedModel, Trace
+from profiling.costs.store import Store
 from simulation.config import Config
 from simulation.engine_args import ARGS, refuse_unknown
 from simulation.inputs import BadInput
-from simulation.selecting.spec import SelectionSpec
+from simulation.planning.spec import SelectionSpec
 
 MOST_CANDIDATES = 10_000
 OPEN_REPLICAS_COUNT_AS = 12  # About how many counts are tried to find the fewest that pass.
@@ -20,38 +20,38 @@ OPEN_REPLICAS_COUNT_AS = 12  # About how many counts are tried to find the fewes
 Axes = dict[str, list[Any]]
 
 
-def measured_gpus() -> list[str]:
-    return sorted({place.device for place in snapshot.current().gpu_pools})
+def measured_gpus(store: Store | None) -> list[str]:
+    return sorted({place.device for place in snapshot.current(store).gpu_pools})
 
 
-def default_gpus() -> list[str]:
+def default_gpus(store: Store | None = None) -> list[str]:
     """Those with measurements: on another, the cheapest would be chosen on an estimate."""
-    gpus = snapshot.current().gpus
-    return [name for name in measured_gpus() if gpus[name].compute_capability] or sorted(gpus)
+    gpus = snapshot.current(store).gpus
+    return [name for name in measured_gpus(store) if gpus[name].compute_capability] or sorted(gpus)
 
 
 class Grid:
     """A family is a config but for its replicas and router, on which starting does not depend."""
 
-    def __init__(self, spec: SelectionSpec) -> None:
+    def __init__(self, spec: SelectionSpec, store: Store) -> None:
+        gpu_named = snapshot.current(store).gpu
         given = spec.space.as_json()
         settings = _distinct(given.pop("engine_args"))
-        self._axes: Axes = {"gpu": default_gpus()} | _distinct(given)
-        self._engines = _by_engine(self._axes, settings)
+        self._axes: Axes = {"gpu": default_gpus(store)} | _distinct(given)
+        self._engines = _by_engine(self._axes, settings, store.releases())
         self.replicas: list[int] | None = self._axes.pop("replicas", None)
         self._routers: list[str] = self._axes.pop("router", [Config.model_fields["router"].default])
         sizes = self._axes.pop("tensor_parallel_size", None)
         self._sizes: dict[tuple[str, str], list[int]] = {}  # By model and engine.
         for name in self._axes.pop("model"):
-            model = _known(ServedModel, name, "space.model")
+            model = _known(store.model, name, "space.model")
             for engine in self._engines:
-                traces = model.traces.filter(engine=engine)
-                traced = {*traces.values_list("tensor_parallel_size", flat=True)}
+                traced = {each.tensor_parallel_size for each in store.traces(model, engine=engine)}
                 self._sizes[name, engine] = sizes or sorted(traced | {1})
         for name in spec.gpu_prices:
-            _known(Gpu, name, "gpu_prices")
+            _known(gpu_named, name, "gpu_prices")
         self.prices: dict[str, float] = {
-            name: spec.gpu_prices.get(name, _known(Gpu, name, "space.gpu").price_per_hour)
+            name: spec.gpu_prices.get(name, _known(gpu_named, name, "space.gpu").price_per_hour)
             for name in self._axes["gpu"]
         }
         if self.size > MOST_CANDIDATES:
@@ -92,12 +92,13 @@ class Grid:
         )
 
 
-def _by_engine(axes: Axes, settings: Axes) -> dict[str, tuple[Axes, Axes]]:
+def _by_engine(
+    axes: Axes, settings: Axes, held: set[tuple[str, str]]
+) -> dict[str, tuple[Axes, Axes]]:
     """Take from `axes` what depends on the engine. Each gets its share, and its `settings`."""
     engines = axes.pop("engine", [VLLM.name])
     backends, versions = axes.pop("attention_backend", []), axes.pop("engine_version", [])
     _refuse_strays(engines, backends, settings)
-    held = set(Trace.objects.values_list("engine", "engine_version"))
     unclaimed = {v for v in versions if not any((engine, v) in held for engine in engines)}
     shares = {}
     for engine in engines:
@@ -136,8 +137,8 @@ def _distinct(axes: Axes) -> Axes:
     return {name: list({repr(v): v for v in values}.values()) for name, values in axes.items()}
 
 
-def _known(table: Any, name: str, field: str) -> Any:
+def _known(find: Callable[[str], Any], name: str, field: str) -> Any:
     try:
-        return table.named(name)
+        return find(name)
     except CannotAnswer as error:
         raise BadInput(str(error), field) from None

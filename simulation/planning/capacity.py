@@ -1,0 +1,155 @@
+"""Latency against load: the same traffic at other rates, and the highest that meets an SLO."""
+
+import math
+from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from simulation.deployment import Deployment
+from simulation.predict import Demand, Prediction, Progress, fleet_of, predict_deployment
+from simulation.slo import METRICS, Slo
+from simulation.steady import SteadyState
+from simulation.traffic.spec import at_rate
+from simulation.traffic.sustained import Sustained
+
+FEWEST_REQUESTS = 200
+LOADS = (0.1, 0.25, 0.4, 0.55, 0.7, 0.8, 0.9, 0.97)  # Fractions of the capacity.
+TOLERANCE = 1.03
+LEAST_LOAD, MOST_LOAD = 1 / 256, 16  # Where the search for the highest rate gives up.
+
+
+class LoadSweep:
+    """A whole deployment at any rate, judged as a simulation at that rate would judge it.
+
+    A trace keeps its rhythm and is sped up. Clients in a closed loop become a Poisson process.
+    """
+
+    def __init__(
+        self, deployment: Deployment, demand: Demand, slo: Slo, progress: Progress | None = None
+    ) -> None:
+        self._deployment, self._demand, self._slo = deployment, demand, slo
+        self._progress = progress and (lambda _: progress(0.0))
+        self._metrics: dict[float, dict[str, Any]] = {}
+        self._by_clients: dict[int, dict[str, Any]] = {}
+
+    @cached_property
+    def own_rate(self) -> float | None:
+        """None for a closed loop or a single burst."""
+        if self._demand.concurrency:
+            return None
+        if isinstance(self._demand, Sustained):
+            return self._demand.rate
+        span_s = float(np.ptp(self._demand.arrival_s))
+        return (len(self._demand) - 1) / span_s if span_s else None
+
+    @cached_property
+    def capacity(self) -> float | None:
+        """Requests a second with a full queue. None if they are too few, or all too long."""
+        if isinstance(self._demand, Sustained):
+            found = fleet_of(self._deployment, self._demand, self._progress).capacity()
+            return found if found < math.inf else None
+        if len(self._demand) < FEWEST_REQUESTS:
+            return None
+        burst = self._predict(at_rate(self._demand, 1e6)).result
+        finishes = burst.finish_s[~burst.rejected]
+        # The slowest twentieth runs in an emptying engine.
+        return (
+            0.95 * len(burst.rejected) / np.percentile(finishes, 95).item()
+            if finishes.size
+            else None
+        )
+
+    @cached_property
+    def highest_rate(self) -> float | None:
+        """At which it keeps up and meets the SLO: no less than its own, if it does there."""
+        assert self.capacity
+        if isinstance(self._demand, Sustained) and not str(self._slo):
+            return self.capacity
+        return _highest(self._passes, self.own_rate or self.capacity / 2, self.capacity)
+
+    def headroom(self, served_per_s: float) -> dict[str, float] | None:
+        """A closed loop with an SLO counts in clients. A burst's load is what was served."""
+        if not self.capacity:
+            return None
+        if (clients := self._demand.concurrency) and str(self._slo):
+            most = _highest(self._passes_with, clients, clients) or 0
+            rate = self._with(round(most))["requests_per_s"] if most else 0.0
+            return {"requests_per_s": rate, "factor": round(most) / clients}
+        rate = self.highest_rate or 0.0
+        return {"requests_per_s": rate, "factor": rate / (self.own_rate or served_per_s)}
+
+    def _passes_with(self, clients: float) -> bool:
+        return round(clients) >= 1 and bool(self._slo.is_met(self._with(round(clients))))
+
+    def _with(self, clients: int) -> dict[str, Any]:
+        if clients not in self._by_clients:
+            demand = copy(self._demand)
+            if isinstance(demand, Sustained):
+                demand = replace(demand, concurrency=clients, requests=None)
+            else:
+                demand.concurrency = clients
+            self._by_clients[clients] = self._predict(demand).metrics
+        return self._by_clients[clients]
+
+    def curve(self) -> dict[str, Any]:
+        assert self.capacity
+        highest = self.highest_rate if str(self._slo) else None
+        rates = {load * self.capacity for load in LOADS} | ({highest} if highest else set())
+        points = {rate: self._at(rate) for rate in sorted(rates)}
+        return {
+            "num_requests": max(each["completed"] + each["rejected"] for each in points.values()),
+            "capacity_per_s": self.capacity,
+            "highest_rate_per_s": highest,
+            "factor": highest and self.own_rate and highest / self.own_rate,
+            "points": [
+                {"requests_per_s": rate, "meets_slo": self._slo.is_met(metrics)}
+                | {metric: metrics[metric] for metric in METRICS}
+                for rate, metrics in points.items()
+            ],
+        }
+
+    def _passes(self, rate: float) -> bool:
+        assert self.capacity
+        if isinstance(self._demand, Sustained) and rate >= self.capacity and rate != self.own_rate:
+            return False
+        metrics = self._at(rate)
+        return not metrics["overloaded"] and self._slo.is_met(metrics) is not False
+
+    def _at(self, rate: float) -> dict[str, Any]:
+        if rate not in self._metrics:
+            demand = self._demand
+            if isinstance(demand, Sustained):
+                demand = replace(demand, rate=rate, concurrency=None, requests=None)
+            elif rate != self.own_rate:
+                demand = at_rate(demand, rate)
+            self._metrics[rate] = self._predict(demand).metrics
+        return self._metrics[rate]
+
+    def _predict(self, demand: Demand) -> Prediction:
+        options: dict[str, Any] = {"progress": self._progress, "is_enough": self._is_certain}
+        return predict_deployment(
+            self._deployment, demand, slo=self._slo, with_band=False, **options
+        )
+
+    def _is_certain(self, state: SteadyState, is_calm: bool) -> bool:
+        surely_meets = self._slo.ratio(state.metrics, state.wide_error, 1) <= 1
+        return (is_calm and surely_meets) or state.surely_misses(self._slo)
+
+
+def _highest(passes: Callable[[float], bool], rate: float, capacity: float) -> float | None:
+    """Bisects, from `rate`. A short trace can pass above the capacity, by letting a queue form."""
+    least, most = LEAST_LOAD * min(rate, capacity), MOST_LOAD * capacity
+    passing, failing = 0.0, math.inf
+    while failing > max(TOLERANCE * passing, least) and passing < most:
+        passing, failing = (rate, failing) if passes(rate) else (passing, rate)
+        if failing == math.inf:
+            rate = capacity if TOLERANCE * passing < capacity else 2 * passing
+        elif passing:
+            rate = (passing + failing) / 2
+        else:
+            rate = min(failing / 2, capacity)
+    return passing or None
