@@ -9,7 +9,10 @@ from profiling.latency.engines import ENGINES, EVERY_BACKEND, VLLM
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.sampling import AUTO, SAMPLINGS, sampler_of
 from simulation.core.simulator import ROUTERS
-from simulation.engine_args import ARGS, Dtype, EngineArgs, KvCacheDtype, SglangArgs, Tokens
+from simulation.engines.args import Args, Dtype, KvCacheDtype, Tokens
+from simulation.engines.registry import ARGS, read_args
+from simulation.engines.sglang.settings import SglangArgs
+from simulation.engines.vllm.settings import EngineArgs
 
 __all__ = ["Config", "Dtype", "EngineArgs", "KvCacheDtype", "SglangArgs", "Tokens"]
 
@@ -116,11 +119,11 @@ class Config(Input):
 
     @field_validator("engine_args", mode="before")
     @classmethod
-    def _read_as_the_engines(cls, given: Any, info: ValidationInfo) -> EngineArgs | SglangArgs:
+    def _read_as_the_engines(cls, given: Any, info: ValidationInfo) -> Args:
         if "engine" not in info.data:  # It was refused, which is error enough.
             return EngineArgs()
         refuse_inside_engine_args(given)
-        return ARGS[info.data["engine"]].model_validate(given)
+        return read_args(info.data["engine"], given)
 
     @property
     def sampling_name(self) -> str:

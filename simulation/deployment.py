@@ -8,21 +8,17 @@ from dataclasses import dataclass, replace
 from profiling.latency.collectives import check_world_size
 from profiling.latency.configuration import Configuration
 from profiling.latency.coverage import coverage_of
-from profiling.latency.engines import SGLANG, VLLM
+from profiling.latency.engines import VLLM
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.models import Gpu, Trace
 from simulation.config import Config
-from simulation.core.capacity import longest_request
 from simulation.core.costs import StepCosts
 from simulation.core.settings import Settings
 from simulation.costing import Costing, costing_for, with_default_backend
-from simulation.memory import MemoryBudget
-from simulation.starting import sglang, vllm
-from simulation.starting.started import ELEMENT_BYTES, Load, Started
+from simulation.engines.registry import SIMULATED
+from simulation.engines.startup import ELEMENT_BYTES, Load, MemoryBudget, Started
 
 __all__ = ["ELEMENT_BYTES", "Deployment", "Launch", "launch", "profiled_configuration", "resolve"]
-
-_RULES = {VLLM.name: vllm, SGLANG.name: sglang}
 
 
 @dataclass(frozen=True)
@@ -67,12 +63,14 @@ class Deployment:
         words = f"{engine.setting('max_model_len')} is {settings.max_model_len:,}"
         if engine == VLLM:
             return words
-        return f"{words}, and {engine.title} serves up to {longest_request(settings):,} tokens"
+        return f"{words}, and {engine.title} serves up to {settings.longest_request:,} tokens"
 
     @property
     def launch_command(self) -> str:
         """The command that starts one replica."""
-        return shlex.join(_RULES[self.config.engine].command(self.config, self.trace))
+        named = replace(self.costing.configuration, model=self.config.model)
+        load = Load(named, self.trace, self.gpu)
+        return shlex.join(SIMULATED[self.config.engine].command(self.config.engine_args, load))
 
 
 def profiled_configuration(config: Config) -> Configuration:
@@ -115,7 +113,7 @@ def launch(config: Config) -> Launch:
 
 
 def _start(config: Config, load: Load) -> tuple[Config, Started]:
-    start = _RULES[config.engine].started(config.engine_args, load)
+    start = SIMULATED[config.engine].started(config.engine_args, load)
     filled = {
         "engine_version": load.trace.engine_version,
         "attention_backend": load.configuration.attention_backend,

@@ -7,9 +7,7 @@ import numpy as np
 
 from profiling.latency.engines import VLLM, Engine
 from simulation.core.result import Result
-from simulation.core.settings import SchedulerSettings, Settings
-from simulation.core.sglang.admission import MOST_EXPECTED
-from simulation.core.sglang.scheduler import FIRST_RATIO
+from simulation.core.settings import Settings
 from simulation.core.workload import Workload
 
 PARTS = {
@@ -110,8 +108,5 @@ def bottleneck(
 
 def _cache_was_full(result: Result, settings: Settings) -> bool:
     """Whether it ever lacked room for an average prompt, and what else the engine keeps free."""
-    tokens = result.input_tokens[~result.rejected].mean()
-    if not isinstance(settings, SchedulerSettings):  # SGLang keeps room for replies to come.
-        replies = np.minimum(result.output_tokens[~result.rejected], MOST_EXPECTED).mean()
-        tokens += replies * (1 + FIRST_RATIO * result.peak_running)
+    tokens = result.input_tokens[~result.rejected].mean() + settings.reserved_tokens(result)
     return bool(result.peak_used_blocks + tokens / settings.block_size >= settings.num_gpu_blocks)

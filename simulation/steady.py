@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dooly_web.errors import BadInput
-from simulation.core.capacity import longest_request
 from simulation.core.costs import StepCosts
 from simulation.core.metrics import summarize
 from simulation.core.result import Result
@@ -298,7 +297,7 @@ class Fleet:
     def _run(self, size: int) -> Stretch:
         workload, window = self.traffic.stretch(size, self.simulated / self.replicas)
         # Sooner or later one comes, so that must not be left to the seed.
-        if lengths := self.traffic.too_long(longest_request(self.settings)):
+        if lengths := self.traffic.too_long(self.settings.longest_request):
             workload.input_tokens[window.start], workload.output_tokens[window.start] = lengths
         return self._serve(workload, window)
 

@@ -15,9 +15,10 @@ from profiling.latency.configuration import Configuration
 from profiling.latency.engines import ENGINES, SGLANG, VLLM
 from profiling.latency.errors import BadData, CannotAnswer
 from profiling.latency.exchange import bundle
-from simulation import sglang_startup
-from simulation.core.graphs import graph_tables
-from simulation.core.settings import SchedulerSettings, Settings
+from simulation.core.settings import Settings
+from simulation.engines.sglang import startup as sglang_startup
+from simulation.engines.sglang.settings import SglangArgs
+from simulation.engines.vllm.settings import SchedulerSettings
 
 __all__ = ["Step", "StepModel"]
 
@@ -87,7 +88,7 @@ class StepModel:
             started = _sglang_settings(packed, wanted, figures, max_num_seqs)
         else:
             started = _vllm_settings(wanted, figures, max_num_seqs or figures["max_num_seqs"])
-        self._full, self._piecewise = graph_tables(started)
+        self._full, self._piecewise = started.graph_tables()
 
     def step(self, batch: Sequence[tuple[int, int]]) -> Step:
         """`batch` has a pair for each request: its tokens already cached, and those it runs now."""
@@ -177,7 +178,7 @@ def _sglang_settings(
         kv_layers=[layers.model_dump() for layers in trace.kv_layers],
         kv_bytes_per_element=1 if wanted.kv_cache_dtype == "fp8" else 2,
     )
-    args = sglang_startup.Args(max_running_requests=most_requests)
+    args = SglangArgs.model_construct(max_running_requests=most_requests)
     try:
         return sglang_startup.start(args, model, gpu["memory_bytes"], size).settings
     except CannotAnswer as error:

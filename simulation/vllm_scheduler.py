@@ -7,21 +7,18 @@ import json
 import tempfile
 from collections import deque
 from functools import cache
+from inspect import signature
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from simulation.core.batch import Batch
 from simulation.core.costs import StepCosts
-from simulation.core.loop import Loop
 from simulation.core.result import Result
-from simulation.core.settings import SchedulerSettings
-from simulation.core.simulator import Progress, Run
+from simulation.core.simulator import Progress, ReplicaGroup, Run
 from simulation.core.workload import Workload
-
-ROWS_BETWEEN_REPORTS = 10_000
+from simulation.engines.vllm.settings import SchedulerSettings
 
 # The scheduler never sees the model, but vLLM's configuration needs one.
 _ANY_MODEL = {
@@ -42,11 +39,9 @@ def simulate(
     progress: Progress | None = None,
 ) -> Result:
     """As `simulation.core.simulator.simulate`."""
-    run = Run(workload, settings, costs, replicas, router, log_steps)
+    run = Run(workload, [ReplicaGroup(settings, costs, replicas, router)], log_steps=log_steps)
     tokens = Tokens(workload)
-    schedulers = [VllmScheduler(tokens, settings) for _ in range(run.num_engines)]
-    loop = SimpleNamespace(cluster=run.cluster, schedulers=schedulers)
-    return run.finish(lambda: vars(Loop)["run"].py_func(loop, ROWS_BETWEEN_REPORTS), progress)
+    return run.finish([VllmScheduler(tokens, settings) for _ in run.cluster.cores], progress)
 
 
 class Tokens:
@@ -80,7 +75,7 @@ class Tokens:
 
 
 class VllmScheduler:
-    """vLLM's scheduler behind `simulation.core.scheduler.SchedulerInterface`."""
+    """vLLM's scheduler behind `simulation.core.settings.SchedulerInterface`."""
 
     def __init__(self, tokens: Tokens, settings: SchedulerSettings) -> None:
         try:
@@ -96,6 +91,12 @@ class VllmScheduler:
         if settings.enable_prefix_caching:
             _once(init_none_hash, sha256)
             self._hasher = get_request_block_hasher(settings.block_size, sha256)
+
+    def has_room(self) -> bool:
+        return True
+
+    def make_room(self) -> None:
+        """Python's own containers grow by themselves."""
 
     def add(self, index: int) -> None:
         from vllm.sampling_params import SamplingParams
@@ -158,21 +159,15 @@ def _new_scheduler(settings: SchedulerSettings) -> Any:
     from vllm import config
     from vllm.v1.structured_output import StructuredOutputManager
 
+    names = signature(config.SchedulerConfig).parameters
+    scheduling = {name: value for name, value in vars(settings).items() if name in names}
     engine = config.VllmConfig(
         model_config=_model_config(settings.max_model_len),
         device_config=config.DeviceConfig(device="cpu"),
         cache_config=config.CacheConfig(
             block_size=settings.block_size, enable_prefix_caching=settings.enable_prefix_caching
         ),
-        scheduler_config=config.SchedulerConfig(
-            max_model_len=settings.max_model_len,
-            is_encoder_decoder=False,
-            max_num_batched_tokens=settings.max_num_batched_tokens,
-            max_num_seqs=settings.max_num_seqs,
-            enable_chunked_prefill=settings.enable_chunked_prefill,
-            long_prefill_token_threshold=settings.long_prefill_token_threshold,
-            async_scheduling=settings.async_scheduling,
-        ),
+        scheduler_config=config.SchedulerConfig(is_encoder_decoder=False, **scheduling),
     )
     engine.cache_config.num_gpu_blocks = settings.num_gpu_blocks
     return engine.scheduler_config.get_scheduler_cls()(

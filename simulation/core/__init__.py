@@ -1,1 +1,1 @@
-"""The simulator: scheduler, KV cache, engine loop and metrics. No Django and no torch."""
+"""The simulator: events, replica groups, routers, step times and metrics, for any engine."""

@@ -5,7 +5,7 @@ import numpy as np
 from simulation.core.costs import FEATURES
 from simulation.core.structs import Floats, Ids, Ints, Struct
 
-# vLLM's steps have no kind. SGLang's only prefill or only decode, or are passes that found no work.
+# An engine either mixes prefills and decodes, or keeps them apart and has passes that find no work.
 MIXED, PREFILL, DECODE, IDLE = range(4)
 
 

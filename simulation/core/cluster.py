@@ -1,76 +1,91 @@
-"""Clients, a router and the replicas behind it, on one clock."""
+"""The event loop: clients, and groups of replicas behind their routers, on one clock."""
 
 import numpy as np
 
-from simulation.core.agenda import Agenda
-from simulation.core.engine import Engine
+from simulation.core.clients import Clients
+from simulation.core.engine_core import EngineCore
+from simulation.core.event_queue import ARRIVAL, FINISH, SCHEDULE, SUBMIT, UPDATE, EventQueue
 from simulation.core.ledger import Ledger
-from simulation.core.router import NO_REPLICA, Router
-from simulation.core.structs import Ints, Struct
+from simulation.core.router import Router
+from simulation.core.settings import SchedulerInterface
+from simulation.core.structs import Ints, Listed, Struct
+
+ROWS_PER_STEP = 16  # a step's fixed cost, in rows of a batch
 
 
 class Cluster(Struct):
     ledger: Ledger
-    router: Router
-    engines: list[Engine]
-    agenda: Agenda
-    order: Ints  # the requests to send
-    num_sent: int
-    is_closed_loop: bool
-    idle_clients: int  # in a closed loop
-    now_s: float
+    clients: Clients
+    events: EventQueue
+    cores: list[EngineCore]  # by replica, group after group
+    routers: list[Router]  # by group
+    first_replicas: Ints  # by group
 
-    def __init__(
-        self, router: Router, engines: list[Engine], order: Ints, concurrency: int | None
-    ) -> None:
-        self.ledger, self.router, self.engines = engines[0].ledger, router, engines
-        self.agenda, self.order = Agenda(len(engines)), order
-        self.is_closed_loop = concurrency is not None
-        self.idle_clients = min(concurrency or 0, len(order))
+    def __init__(self, clients: Clients, routers: list[Router], cores: list[EngineCore]) -> None:
+        self.ledger, self.clients, self.routers = clients.ledger, clients, routers
+        self.cores, self.events = cores, EventQueue(len(cores))
+        self.first_replicas = np.cumsum([0, *(len(router.loads) for router in routers)])
 
-    def next_turn(self) -> int:
-        """Let time pass until an engine core has a turn. Returns its replica, or NO_REPLICA."""
-        while True:
-            due_s, replica = self.agenda.first()
-            arrival_s = self._next_arrival_s()
-            self.now_s = now_s = min(due_s, arrival_s)
+    def run(self, schedulers: Listed[SchedulerInterface], rows: int) -> bool:
+        """Simulate about this many rows, or until a table is full. Returns whether all is done.
+
+        It is compiled once for each class of scheduler, and runs as Python for one that is not.
+        """
+        while rows > 0:
+            now_s, kind, replica = self.events.first()
+            if self.clients.next_s <= now_s:
+                now_s, kind = self.clients.next_s, ARRIVAL
             if now_s == np.inf:
-                return NO_REPLICA
-            if arrival_s == now_s:
-                replica = self._send()
-            else:
-                engine = self.engines[replica]
-                front_end = engine.front_end
-                if front_end.due_s(front_end.to_finish) == now_s:
-                    front_end.to_finish.pop()
-                    self.router.loads[replica] -= 1
-                    self.idle_clients += 1
-                elif front_end.due_s(front_end.to_submit) == now_s:
-                    front_end.submit()
+                return True
+            core, scheduler = self.cores[replica], schedulers.items[replica]
+            if kind == ARRIVAL:
+                replica = self._route(self.clients.send(), now_s)
+            elif kind == FINISH:
+                self._finish(core.front_end.to_finish.pop(), replica)
+            elif kind == SUBMIT:
+                core.front_end.submit()
+            elif not scheduler.has_room():
+                return False
+            elif kind == SCHEDULE:
+                core.now_s = now_s
+                while core.has_mail():
+                    scheduler.add(core.receive())
+                if core.has_requests():
+                    core.begin_step()
+                    scheduler.schedule(core.batches[core.newest])
+                    core.launch_step()
                 else:
-                    engine.now_s = now_s
-                    return replica
-            self.plan(replica)
+                    core.drain()
+            else:
+                batch = core.batches[core.oldest]
+                scheduler.update(batch)
+                core.complete_step()
+                rows = 0 if core.recorder.is_full() else rows - batch.size - ROWS_PER_STEP
+            self._queue_next_event(replica)
+        return False
 
-    def plan(self, replica: int) -> None:
-        """Enter a replica's next event in the agenda, after anything has happened to it."""
-        engine = self.engines[replica]
-        front_end = engine.front_end
-        due_s = min(front_end.due_s(front_end.to_finish), front_end.due_s(front_end.to_submit))
-        self.agenda.move(replica, min(due_s, engine.next_turn_s()))
-
-    def _next_arrival_s(self) -> float:
-        if self.num_sent == len(self.order):
-            return np.inf
-        if self.is_closed_loop:
-            return self.now_s if self.idle_clients else np.inf
-        return self.ledger.arrival_s[self.order[self.num_sent]]
-
-    def _send(self) -> int:
-        index = self.order[self.num_sent]
-        self.num_sent += 1
-        self.idle_clients -= 1
-        self.ledger.arrival_s[index] = self.now_s
-        self.ledger.replica[index] = replica = self.router.route(index)
-        self.engines[replica].front_end.accept(index, self.now_s)
+    def _route(self, index: int, now_s: float) -> int:
+        group = self.ledger.group[index]
+        replica = self.first_replicas[group] + self.routers[group].route(index)
+        core = self.cores[replica]
+        self.ledger.replica[index] = core.number
+        core.front_end.accept(index, now_s)
         return replica
+
+    def _finish(self, index: int, replica: int) -> None:
+        group = self.ledger.group[index]
+        self.routers[group].loads[replica - self.first_replicas[group]] -= 1
+        self.clients.on_finish(index)
+
+    def _queue_next_event(self, replica: int) -> None:
+        core = self.cores[replica]
+        front_end = core.front_end
+        time_s = core.next_turn_s()
+        kind = UPDATE if core.is_blocked else SCHEDULE
+        submit_s = front_end.due_s(front_end.to_submit)
+        finish_s = front_end.due_s(front_end.to_finish)
+        if submit_s <= time_s:
+            time_s, kind = submit_s, SUBMIT
+        if finish_s <= time_s:
+            time_s, kind = finish_s, FINISH
+        self.events.put(time_s, kind, replica)

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from simulation.core.settings import Settings
-
 MODES = ("full", "piecewise", "none")
 FULL, PIECEWISE, NO_GRAPH = range(len(MODES))
 
@@ -74,9 +72,9 @@ class StepCosts:
         if self.sustained_load and len(self.sustained_load.ratios) != len(self.body_ms):
             raise ValueError("sustained_load.ratios needs a row for each of body_ms.")
 
-    def check_covers(self, settings: Settings) -> None:
-        """Refuse tables that end before the largest step that `settings` allows."""
-        if len(self.body_ms) <= settings.max_num_batched_tokens:
-            raise ValueError(f"body_ms must reach {settings.max_num_batched_tokens} tokens.")
-        if len(self.head_ms) <= settings.max_num_seqs:
-            raise ValueError(f"head_ms must reach {settings.max_num_seqs} requests.")
+    def check_covers(self, max_tokens: int, max_requests: int) -> None:
+        """Refuse tables that end before the largest step."""
+        if len(self.body_ms) <= max_tokens:
+            raise ValueError(f"body_ms must reach {max_tokens} tokens.")
+        if len(self.head_ms) <= max_requests:
+            raise ValueError(f"head_ms must reach {max_requests} requests.")

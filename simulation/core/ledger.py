@@ -22,6 +22,7 @@ class Ledger(Struct):
     queued_s: Floats
     first_token_s: Floats
     finish_s: Floats
+    group: Ints  # the replica group that it is sent to
     replica: Ints
     preemptions: Ints
     cached_tokens: Ints
@@ -33,7 +34,7 @@ class Ledger(Struct):
     window_stop: int
     tokens_out: int
 
-    def __init__(self, workload: Workload, window: slice) -> None:
+    def __init__(self, workload: Workload, group: Ints, window: slice) -> None:
         size = len(workload)
         self.window_start, self.window_stop, _ = window.indices(size)
         self.input_tokens, self.output_tokens = workload.input_tokens, workload.output_tokens
@@ -41,7 +42,7 @@ class Ledger(Struct):
             np.full(size, np.nan) if workload.concurrency else workload.arrival_s.copy()
         )
         self.sent_s, self.queued_s, self.first_token_s, self.finish_s = np.full((4, size), np.nan)
-        self.replica = np.full(size, -1)
+        self.group, self.replica = group, np.full(size, -1)
         self.preemptions, self.cached_tokens = np.zeros((2, size), np.int64)
         self.streams = np.zeros(size, STREAM)
         self.streams["tokens_left"], self.streams["last_token_s"] = workload.output_tokens, np.nan

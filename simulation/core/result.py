@@ -35,7 +35,7 @@ BY_REQUEST = (
 
 
 class Usage(NamedTuple):
-    """How often each cost was paid, summed over replicas. Multiply by a cost for its time."""
+    """How often each cost was paid, summed over a group. Multiply by a cost for its time."""
 
     steps_by_tokens: NDArray[np.int64]  # indexed like StepCosts.body_ms
     steps_by_requests: NDArray[np.int64]  # indexed like StepCosts.head_ms
@@ -82,7 +82,7 @@ class Result:
     preemptions: NDArray[np.int64]
     window: slice  # all of the requests, unless the simulation was given one
     itl_counts: NDArray[np.int64]  # every gap between their tokens; see histogram.py
-    usage: Usage
+    usage_by_group: tuple[Usage, ...]
     timeline: Timeline
     peak_running: int  # in any one replica
     peak_used_blocks: int
@@ -92,6 +92,12 @@ class Result:
         """With only the window's requests. What is not by request remains the whole run's."""
         columns: dict[str, Any] = {name: getattr(self, name)[self.window] for name in BY_REQUEST}
         return replace(self, **columns, window=slice(None))
+
+    @property
+    def usage(self) -> Usage:
+        """Of a run with one replica group."""
+        (usage,) = self.usage_by_group
+        return usage
 
     @property
     def ttft_ms(self) -> NDArray[np.float64]:

@@ -1,50 +1,70 @@
-"""The engine settings that decide scheduling, under vLLM's names."""
+"""What the core asks of an engine: its settings once started, and a scheduler for each replica."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Protocol
 
-from simulation.core.sglang.settings import SglangSettings
+import numpy as np
+from numpy.typing import NDArray
+
+from simulation.core.batch import Batch
+from simulation.core.prefixes import Prefixes
+from simulation.core.result import Result
+from simulation.core.structs import Ints
+from simulation.core.workload import Workload
 
 
-@dataclass(frozen=True, kw_only=True)
-class SchedulerSettings:
-    """One engine's settings. The defaults are those of `vllm serve` on an H100."""
+class SchedulerInterface(Protocol):
+    """Requests go by their index in the workload. A `Struct` makes the whole loop compiled."""
 
-    max_model_len: int
-    num_gpu_blocks: int
-    max_num_batched_tokens: int = 8192
-    max_num_seqs: int = 1024
-    block_size: int = 16
-    enable_prefix_caching: bool = True
-    enable_chunked_prefill: bool = True
-    async_scheduling: bool = True
-    long_prefill_token_threshold: int = 0
-    enforce_eager: bool = False
-    max_cudagraph_capture_size: int | None = None
-    # The sliding window of each KV cache group; None is full attention.
-    group_windows: tuple[int | None, ...] = (None,)
+    def add(self, index: int) -> None:
+        """Queue a request."""
 
-    def __post_init__(self) -> None:
-        positive = "max_model_len num_gpu_blocks max_num_batched_tokens max_num_seqs block_size"
-        for name in positive.split():
-            if getattr(self, name) < 1:
-                raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
-        if self.long_prefill_token_threshold < 0:
-            raise ValueError("long_prefill_token_threshold must not be negative.")
-        if not self.group_windows or any(w is not None and w < 2 for w in self.group_windows):
-            raise ValueError("group_windows needs a group, and each window at least 2 tokens.")
-        budget = f"max_num_batched_tokens ({self.max_num_batched_tokens})"
-        if self.max_num_batched_tokens < self.max_num_seqs:
-            raise ValueError(f"{budget} must be at least max_num_seqs ({self.max_num_seqs}).")
-        if self.max_num_batched_tokens < self.max_model_len and not self.enable_chunked_prefill:
-            raise ValueError(
-                f"Without chunked prefill, {budget} must be at least "
-                f"max_model_len ({self.max_model_len})."
-            )
+    def schedule(self, batch: Batch) -> None:
+        """Decide the next step, and write it into `batch`. It may be empty."""
+
+    def update(self, batch: Batch) -> None:
+        """Take in the tokens that the oldest step in flight has sampled."""
+
+    def has_room(self) -> bool:
+        """Whether its own tables will last another step. If not, Python calls `make_room`."""
+
+    def make_room(self) -> None: ...
+
+
+class Settings(Protocol):
+    @property
+    def max_model_len(self) -> int: ...
+    @property
+    def max_num_seqs(self) -> int: ...
+    @property
+    def max_num_batched_tokens(self) -> int: ...
+    @property
+    def block_size(self) -> int: ...
+    @property
+    def num_gpu_blocks(self) -> int: ...
+    @property
+    def enable_prefix_caching(self) -> bool: ...
+    @property
+    def async_scheduling(self) -> bool: ...
 
     @property
-    def max_in_flight_tokens(self) -> int:
-        """Tokens that can be scheduled and not yet finished: two steps' worth when async."""
-        return self.max_num_batched_tokens * (2 if self.async_scheduling else 1)
+    def idle_sleep_s(self) -> float:
+        """The engine's sleep after a step with nothing to run; 0 if it polls."""
 
+    @property
+    def longest_request(self) -> int:
+        """The most tokens, prompt plus output, of a request that is served in full."""
 
-Settings = SchedulerSettings | SglangSettings
+    def rejects(self, workload: Workload) -> NDArray[np.bool_]:
+        """The requests that it would refuse, cut short or never finish."""
+
+    def graph_tables(self) -> tuple[Ints, Ints]:
+        """By a step's tokens, its padded size in a full CUDA graph and a piecewise one, or 0."""
+
+    def reserved_tokens(self, result: Result) -> float:
+        """How much of the KV cache admission kept free for replies to come, at its peak."""
+
+    def new_schedulers(
+        self, workload: Workload, accepted: Ints, prefixes: Prefixes, count: int
+    ) -> Sequence[SchedulerInterface]:
+        """One for each replica of a group that serves the `accepted` requests."""

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from profiling.latency.attention_model import PARAMS_SIZE, attention_ms
 from simulation.core import costs
 from simulation.core.batch import DECODE, IDLE, PREFILL, Batch
-from simulation.core.clocks import Clocks
-from simulation.core.graphs import graph_tables
+from simulation.core.power_throttling import PowerThrottling
 from simulation.core.result import Usage
 from simulation.core.settings import Settings
 from simulation.core.structs import Floats, Ints, Struct, interpreted
@@ -18,7 +17,7 @@ HostTable = Annotated[NDArray[np.float64], np.float64, 3]
 
 
 class StepTimer(Struct):
-    """Reads the costs, and counts how often each is paid. All replicas share one."""
+    """Reads the costs, and counts how often each is paid. A replica group shares one."""
 
     body_ms: Floats
     head_ms: Floats
@@ -26,7 +25,7 @@ class StepTimer(Struct):
     attention_calls: Floats
     host_table_ms: HostTable
     waits_for_gpu: bool
-    clocks: Clocks
+    throttling: PowerThrottling
     prefill_waits_for_gpu: bool
     full_sizes: Ints
     piecewise_sizes: Ints
@@ -38,7 +37,7 @@ class StepTimer(Struct):
     host_features: HostTable
 
     def __init__(self, settings: Settings, step_costs: costs.StepCosts) -> None:
-        step_costs.check_covers(settings)
+        step_costs.check_covers(settings.max_num_batched_tokens, settings.max_num_seqs)
         signatures = len(step_costs.attention_calls)
         if step_costs.attention_params.size != signatures * PARAMS_SIZE:
             raise ValueError(f"Each row of attention_params must hold {PARAMS_SIZE} numbers.")
@@ -46,9 +45,9 @@ class StepTimer(Struct):
         self.attention_params = step_costs.attention_params.reshape(signatures, PARAMS_SIZE)
         self.attention_calls = step_costs.attention_calls
         self.host_table_ms, self.waits_for_gpu = step_costs.host_ms, step_costs.waits_for_gpu
-        self.clocks = Clocks(step_costs.sustained_load)
+        self.throttling = PowerThrottling(step_costs.sustained_load)
         self.prefill_waits_for_gpu = step_costs.prefill_waits_for_gpu
-        self.full_sizes, self.piecewise_sizes = graph_tables(settings)
+        self.full_sizes, self.piecewise_sizes = settings.graph_tables()
         self.steps_by_tokens = np.zeros(len(self.body_ms), np.int64)
         self.steps_by_requests = np.zeros(len(self.head_ms), np.int64)
         self.attention_total_ms, self.attention_outside_ms = np.zeros((2, signatures))
@@ -93,7 +92,7 @@ class StepTimer(Struct):
         self.steps_by_requests[batch.size] += 1
         # The GPU cannot finish a kernel that the host has yet to launch.
         batch.gpu_start_s = max(gpu_free_s, batch.launch_s)
-        body_ms *= self.clocks.slowdown(batch, body_ms + batch.attention_ms + head_ms)
+        body_ms *= self.throttling.slowdown(batch, body_ms + batch.attention_ms + head_ms)
         body_ms += batch.attention_ms
         body_end_s = max(batch.gpu_start_s + body_ms * 1e-3, launch_end_s)
         batch.gpu_end_s = max(body_end_s + head_ms * 1e-3, batch.launched_s)

@@ -10,11 +10,11 @@ A subclass annotates its fields and sets them in `__init__`. That and any method
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from inspect import get_annotations, isfunction
+from inspect import get_annotations, getfile, isfunction
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Protocol, TypeVar, get_args, get_origin
 
 import numpy as np
 from llvmlite import ir
@@ -30,6 +30,7 @@ Ids = Annotated[NDArray[np.uint32], np.uint32, 1]  # unsigned, so quicker as ind
 Floats = Annotated[NDArray[np.float64], np.float64, 1]
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+_Item = TypeVar("_Item", covariant=True)
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 _WORD = ir.IntType(64)
 _jit = partial(njit, error_model="numpy")  # no test for zero before each division
@@ -45,9 +46,12 @@ def interpreted(method: _Method) -> _Method:
 
 
 @cache
-def _source_digest() -> str:
-    """Part of every type's name, as Numba's cache only watches the file of the function called."""
-    files = sorted(Path(__file__).parent.rglob("*.py"))
+def _source_digest(folder: Path) -> str:
+    """Part of a type's name, as Numba's cache only watches the file of the function called.
+
+    A struct may use the compiled code of its own folder, of the core and of the attention model.
+    """
+    files = sorted({*folder.rglob("*.py"), *Path(__file__).parent.rglob("*.py")})
     files += sorted(Path(attention_model.__file__).parent.glob("attention*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
@@ -109,7 +113,7 @@ class Struct:
     _address: int
 
     def __init_subclass__(cls) -> None:
-        cls._numba_type_ = _Pointer(f"{cls.__name__}_{_source_digest()}")
+        cls._numba_type_ = _Pointer(f"{cls.__name__}_{_source_digest(Path(getfile(cls)).parent)}")
         _classes[cls._numba_type_.name] = cls
         cls._fields, cls._methods, cls._size = {}, {}, 0
         for name, method in list(vars(cls).items()):
@@ -127,6 +131,25 @@ class Struct:
         struct._words = np.zeros(cls._size, np.int64)
         struct._address = struct._words.ctypes.data
         return struct
+
+
+class Listed(Protocol[_Item]):
+    @property
+    def items(self) -> Sequence[_Item]: ...
+
+
+def listed(structs: Sequence[Any]) -> Listed[Any]:
+    """Structs of one class, as an argument. A method is compiled for each class that it gets."""
+    classes: set[Any] = {type(struct) for struct in structs}
+    holder = _holder_of(*classes)()
+    holder.items = list(structs)
+    return holder
+
+
+@cache
+def _holder_of(item: Any) -> Any:
+    body = {"__annotations__": {"items": list[item]}, "__module__": __name__}
+    return type(f"Listed_{item._numba_type_.name}", (Struct,), body)
 
 
 @cache

@@ -7,7 +7,6 @@ from dataclasses import asdict
 from typing import Any
 
 from simulation.comparing.table import figure
-from simulation.core.capacity import longest_request
 from simulation.selecting import verdict
 from simulation.selecting.ranking import Candidate, Ranking
 from simulation.selecting.search import Search
@@ -57,7 +56,7 @@ def _why_it_fails(candidate: Candidate, ranking: Ranking) -> str:
     metrics = candidate.metrics
     if metrics["rejected"]:
         run = own if (own := candidate.trial["metrics"])["rejected"] else metrics
-        longest = longest_request(candidate.deployment.settings)
+        longest = candidate.deployment.settings.longest_request
         return verdict.too_long(run["rejected"], run["rejected"] + run["completed"], longest)
     misses = verdict.misses(metrics, ranking.spec.slo)
     if not metrics["overloaded"]:

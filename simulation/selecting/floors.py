@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simulation.comparing.table import figure
-from simulation.core.capacity import longest_request
 from simulation.core.workload import Workload
 from simulation.deployment import Deployment
 from simulation.predict import Demand
@@ -33,7 +32,7 @@ class Floors:
 
     def shortfall(self, deployment: Deployment, slo: Slo) -> tuple[Shortfall, str]:
         """A simulation's shortfall is no less. The words say why, if this one already fails."""
-        longest, total = longest_request(deployment.settings), len(self._lengths)
+        longest, total = deployment.settings.longest_request, len(self._lengths)
         if rejected := total - int(np.searchsorted(self._lengths, longest, "right")):
             return Shortfall(rejected / total, 0.0, 0.0), too_long(rejected, total, longest)
         ratio, reason = 0.0, ""

@@ -11,7 +11,7 @@ from profiling.latency.engines import ENGINES, VLLM
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.models import Gpu, ServedModel, Trace
 from simulation.config import Config
-from simulation.engine_args import ARGS, refuse_unknown
+from simulation.engines.registry import ARGS, refuse_unknown
 from simulation.selecting.spec import SelectionSpec
 
 MOST_CANDIDATES = 10_000

@@ -7,7 +7,7 @@ from pydantic import Field, create_model, field_validator, model_validator
 from dooly_web.inputs import Input
 from simulation.config import Config, refuse_inside_engine_args
 from simulation.core.metrics import STATISTICS
-from simulation.engine_args import ARGS, EngineArgs, SglangArgs, refuse_unknown
+from simulation.engines.registry import ARGS, refuse_unknown
 from simulation.slo import METRICS, Slo
 from simulation.specs import GpuPrices
 from simulation.workloads.spec import WorkloadSpec
@@ -60,7 +60,7 @@ else:
         __base__=_EngineAxes,
         __doc__="The values to try, each on the engines that have that setting. "
         "One that is left out keeps the engine's default.",
-        **_axes_of(EngineArgs) | _axes_of(SglangArgs) | _axes_of(_Shared),
+        **{k: v for each in (*ARGS.values(), _Shared) for k, v in _axes_of(each).items()},
     )
     Space = create_model(
         "Space",

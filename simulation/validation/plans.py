@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from dooly_web.errors import BadInput
-from simulation.core.capacity import longest_request
 from simulation.core.workload import NO_PREFIX, Workload
 from simulation.deployment import Deployment, Launch
 
@@ -17,7 +16,7 @@ def make_plan(
     deployment: Deployment | Launch, runs: Mapping[str, Workload], time_steps: bool
 ) -> Json:
     config = deployment.config
-    longest = longest_request(deployment.settings)
+    longest = deployment.settings.longest_request
     return {
         "format": "dooly-record-plan",
         "version": 1,

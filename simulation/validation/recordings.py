@@ -16,7 +16,7 @@ from profiling.latency.engines import VLLM
 from profiling.latency.models import Gpu
 from simulation.config import Config, EngineArgs
 from simulation.core.workload import Workload
-from simulation.engine_args import ARGS
+from simulation.engines.registry import ARGS
 from simulation.validation import formats
 from simulation.workloads.readers import bench
 

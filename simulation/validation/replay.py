@@ -18,9 +18,9 @@ import numpy as np
 from dooly_web.errors import BadInput
 from simulation.core import costs
 from simulation.core.batch import DECODE, PREFILL, Batch
-from simulation.core.sglang.settings import SglangSettings
 from simulation.core.step_timer import StepTimer
 from simulation.deployment import Deployment
+from simulation.engines.sglang.settings import SglangSettings
 from simulation.validation.formats import STEP_PHASES, Step
 from simulation.validation.recordings import RecordedRun
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from profiling.latency.attention_model import linear_params
-from simulation.core.capacity import blocks_needed
 from simulation.core.costs import HOST_SHAPE, PHASES, StepCosts
-from simulation.core.settings import SchedulerSettings
-from simulation.core.sglang.settings import SglangSettings
 from simulation.core.workload import Workload
+from simulation.engines.sglang.settings import SglangSettings
+from simulation.engines.vllm.capacity import blocks_needed
+from simulation.engines.vllm.settings import SchedulerSettings
 
 ROOMY = SchedulerSettings(max_model_len=16384, num_gpu_blocks=30000)
 GROUPS = [

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from simulation.core.capacity import blocks_needed, cache_layout, longest_model_len
+from simulation.engines.vllm.capacity import blocks_needed, cache_layout, longest_model_len
 from tests.core.helpers import ROOMY
 
 

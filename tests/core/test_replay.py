@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from simulation.core.batch import Batch
-from simulation.core.graphs import capture_sizes
 from simulation.core.prefixes import Prefixes
-from simulation.core.scheduler import new_schedulers
-from simulation.core.settings import SchedulerSettings
 from simulation.core.workload import Workload
+from simulation.engines.vllm.graphs import capture_sizes
+from simulation.engines.vllm.scheduler import new_schedulers
+from simulation.engines.vllm.settings import SchedulerSettings
 from simulation.validation.recordings import SHIPPED
 from simulation.vllm_scheduler import Tokens, VllmScheduler
 

@@ -1,9 +1,16 @@
 import numpy as np
 import pytest
 
-from simulation.core.simulator import ROUTERS, simulate
+from simulation.core.simulator import ROUTERS, ReplicaGroup, Run, simulate
 from simulation.core.workload import Workload
-from tests.core.helpers import ROOMY, flat_costs, random_case, requests, varied_costs
+from tests.core.helpers import (
+    ROOMY,
+    flat_costs,
+    random_case,
+    random_sglang_case,
+    requests,
+    varied_costs,
+)
 
 
 @pytest.mark.parametrize("router", ROUTERS)
@@ -78,3 +85,47 @@ def test_a_replica_that_gets_no_request_has_an_empty_log():
     )
     assert [len(log.steps) for log in result.step_logs] == [2, 3, 0]
     assert result.step_logs[1].batch(2).tolist() == [[1, 10, 1]]
+
+
+@pytest.mark.parametrize("case", [random_case, random_sglang_case])
+@pytest.mark.parametrize("router", ROUTERS[:2])
+def test_each_group_serves_its_requests_with_its_own_settings_costs_and_router(case, router):
+    rng = np.random.default_rng(2)
+    columns = {
+        "arrival_s": rng.exponential(0.01, 200).cumsum(),
+        "input_tokens": rng.integers(60, 170, 200),
+        "output_tokens": rng.integers(1, 60, 200),
+    }
+    groups = [
+        ReplicaGroup(case(4)[1], varied_costs(), 3, router),
+        ReplicaGroup(case(5)[1], flat_costs(), 2),  # No request is sent to it.
+        ReplicaGroup(case(6)[1], flat_costs(3), 2, "least_loaded"),
+    ]
+    group_of = rng.choice([0, 2], 200)
+    run = Run(Workload(**columns), groups, group_of, log_steps=True)
+    result = run.finish(run.new_schedulers())
+    assert result.rejected.any() and not result.usage_by_group[1].steps_by_tokens.any()
+    for number, first in ((0, 0), (2, 5)):
+        (settings, costs, replicas, router), own = groups[number], group_of == number
+        workload = Workload(**{name: column[own] for name, column in columns.items()})
+        alone = simulate(workload, settings, costs, replicas=replicas, router=router)
+        np.testing.assert_array_equal(result.finish_s[own], alone.finish_s)
+        assert (result.replica[own] - first == alone.replica)[~alone.rejected].all()
+        assert (result.usage_by_group[number].steps_by_tokens == alone.usage.steps_by_tokens).all()
+    for replica, log in enumerate(result.step_logs):
+        assert set(log.rows[:, 0]) == set(np.flatnonzero(result.replica == replica))
+
+
+@pytest.mark.parametrize(
+    ("changes", "group_of", "words"),
+    [
+        ({"settings": random_sglang_case(0)[1]}, 0, "all of one engine"),
+        ({"replicas": 0}, 0, "at least 1, not 0"),
+        ({}, 2, "from 0 to 1"),
+        ({}, -1, "from 0 to 1"),
+    ],
+)
+def test_groups_that_cannot_be_run_are_refused(changes, group_of, words):
+    group = ReplicaGroup(ROOMY, flat_costs())
+    with pytest.raises(ValueError, match=words):
+        Run(requests((0, 9, 2)), [group, group._replace(**changes)], group_of)

@@ -3,7 +3,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from simulation.core.capacity import longest_request
 from simulation.core.simulator import simulate
 from simulation.core.workload import Workload
 from tests.core.helpers import ROOMY, batches, flat_costs, random_case, requests, varied_costs
@@ -93,7 +92,7 @@ def test_a_request_longer_than_the_context_or_the_cache_is_rejected():
 @pytest.mark.parametrize("seed", range(40))
 def test_the_longest_request_that_is_accepted_finishes(seed):
     settings = random_case(seed)[1]
-    longest = longest_request(settings)
+    longest = settings.longest_request
     workload = requests((0, longest - 1, 1), (0, 1, longest - 1), (0, longest // 2, longest // 2))
     assert np.isfinite(run(workload, settings).finish_s).all()
 

@@ -5,12 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from simulation.core.capacity import longest_request
 from simulation.core.costs import MODES
-from simulation.core.sglang.loop import SglangLoop, new_schedulers
-from simulation.core.sglang.settings import SglangSettings
-from simulation.core.simulator import ROUTERS, Run, simulate
+from simulation.core.simulator import ROUTERS, ReplicaGroup, Run, simulate
 from simulation.core.workload import Workload
+from simulation.engines.sglang.settings import SglangSettings
 from tests.core.helpers import batches, flat_costs, random_sglang_case, requests, varied_costs
 
 ROOMY = SglangSettings(context_length=16384, max_total_tokens=400_000, max_running_requests=1024)
@@ -94,7 +92,7 @@ def test_a_request_that_would_be_refused_or_cut_short_is_rejected():
     settings = replace(ROOMY, context_length=100)
     result = serve((0, 50, 48), (0, 50, 49), (0, 93, 1), (0, 94, 1), settings=settings)
     assert result.rejected.tolist() == [False, True, False, True]
-    assert longest_request(settings) == 98
+    assert settings.longest_request == 98
 
 
 @pytest.mark.parametrize(
@@ -115,10 +113,9 @@ def test_a_bad_setting_is_refused_by_name(name, value):
 @pytest.mark.parametrize("seed", range(200))
 def test_every_token_is_delivered_and_the_pool_is_whole_afterwards(seed):
     workload, settings = random_sglang_case(seed)
-    run = Run(workload, settings, varied_costs(), 1 + seed % 3, ROUTERS[seed // 3 % 3], True)
-    schedulers = new_schedulers(workload, settings, run.prefixes, run.num_engines)
-    loop = SglangLoop(run.cluster, schedulers)
-    result = run.finish(lambda: loop.advance(1000), None)
+    group = ReplicaGroup(settings, varied_costs(), 1 + seed % 3, ROUTERS[seed // 3 % 3])
+    run = Run(workload, [group], log_steps=True)
+    result = run.finish(schedulers := run.new_schedulers())
 
     served = ~result.rejected
     assert (result.finish_s[served] >= result.first_token_s[served]).all()

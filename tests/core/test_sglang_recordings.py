@@ -9,10 +9,10 @@ import pytest
 
 from simulation.core.batch import Batch
 from simulation.core.prefixes import Prefixes
-from simulation.core.sglang.loop import new_schedulers
-from simulation.core.sglang.settings import SglangSettings
 from simulation.core.workload import Workload
-from simulation.sglang_startup import Args, start
+from simulation.engines.sglang.scheduler import new_schedulers
+from simulation.engines.sglang.settings import SglangArgs, SglangSettings
+from simulation.engines.sglang.startup import start
 from simulation.validation.recordings import SHIPPED
 from tests.core.test_sglang_startup import LLAMA
 
@@ -72,7 +72,7 @@ def test_every_recorded_batch_and_retraction_is_reproduced(recording):
 def test_limits_and_graph_sizes_are_those_that_the_engine_chose(recording):
     """The recordings fix their pools, so any model that leaves room for them will do."""
     given = {name: value for name, value in recording["engine_args"].items() if name != "dtype"}
-    settings = start(Args(**given), LLAMA, recording["gpu_memory_mib"] * 2**20).settings
+    settings = start(SglangArgs(**given), LLAMA, recording["gpu_memory_mib"] * 2**20).settings
     observed = recording["observed"]
     assert settings == settings_of(recording)
     assert settings.decode_graph_sizes == observed["decode_graph_sizes"]

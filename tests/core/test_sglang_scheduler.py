@@ -2,14 +2,12 @@
 
 from dataclasses import asdict
 from itertools import groupby
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from simulation.core.sglang.loop import SglangLoop, new_schedulers
-from simulation.core.sglang.settings import SglangSettings
-from simulation.core.simulator import Run, simulate
+from simulation.core.simulator import ReplicaGroup, Run, simulate
+from simulation.engines.sglang.settings import SglangSettings
 from simulation.vllm_scheduler import Tokens
 from tests.core.helpers import batches, random_sglang_case, requests, varied_costs
 from tests.sglang_environment import in_sglang
@@ -39,6 +37,7 @@ class Witness:
 
     def __init__(self, scheduler):
         self.scheduler, self.update = scheduler, scheduler.update
+        self.has_room, self.make_room = scheduler.has_room, scheduler.make_room
         self.arrivals, self.passes = [[]], []
 
     def add(self, index):
@@ -62,12 +61,8 @@ class Witness:
 
 def witness(workload, settings):
     """What we decide, and the case that gives SGLang the same arrivals in the same passes."""
-    run = Run(workload, settings, varied_costs(), 1, "round_robin", False)
-    seen = Witness(*new_schedulers(workload, settings, run.prefixes, 1))
-    forest = seen.scheduler.cache.forest
-    loop = SimpleNamespace(cluster=run.cluster, schedulers=[seen], forest=forest)
-    while not SglangLoop.run.py_func(loop, 10**9):
-        forest.make_room()
+    run = Run(workload, [ReplicaGroup(settings, varied_costs())])
+    run.finish([seen := Witness(*run.new_schedulers())])
     tokens, indices = Tokens(workload), range(len(workload))
     prompts = [[(t, len(list(same))) for t, same in groupby(tokens.prompt(i))] for i in indices]
     lengths = workload.input_tokens + workload.output_tokens

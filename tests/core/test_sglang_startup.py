@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from profiling.latency.errors import CannotAnswer
-from simulation.core.sglang.graphs import decode_sizes, prefill_sizes
-from simulation.sglang_startup import DRIVER_BYTES, GIB, MIB, Args, Model, start
+from simulation.engines.sglang.graphs import decode_sizes, prefill_sizes
+from simulation.engines.sglang.settings import SglangArgs
+from simulation.engines.sglang.startup import DRIVER_BYTES, GIB, MIB, Model, start
 from tests.sglang_environment import in_sglang
 
 H100 = 79.18 * GIB
@@ -35,12 +36,12 @@ def test_the_defaults_are_those_that_sglang_chooses():
     cases, ours = [], []
     for mib in (15360, 23034, 46068, 81559, 143771, 183359):
         for gpus, given in [(4, GIVEN[0]), *((1, given) for given in GIVEN)]:
-            started = start(Args(**given), SMALL, mib * MIB - DRIVER_BYTES, gpus)
+            started = start(SglangArgs(**given), SMALL, mib * MIB - DRIVER_BYTES, gpus)
             got = started.settings
             cases.append([mib, got.max_total_tokens, given | {"tp_size": gpus}])
             named = "chunked_prefill_size max_prefill_tokens page_size max_running_requests"
             # A small pool leaves room for the graphs that SGLang plans.
-            roomy = Args(**given | {"mem_fraction_static": 0.3})
+            roomy = SglangArgs(**given | {"mem_fraction_static": 0.3})
             planned = start(roomy, SMALL, mib * MIB - DRIVER_BYTES, gpus).settings
             sizes = [
                 decode_sizes(planned.cuda_graph_max_bs_decode),
@@ -54,7 +55,7 @@ def test_the_defaults_are_those_that_sglang_chooses():
 
 
 def test_the_pool_is_that_of_a_real_start():
-    started = start(Args(context_length=16384, cuda_graph_max_bs_prefill=2048), LLAMA, H100)
+    started = start(SglangArgs(context_length=16384, cuda_graph_max_bs_prefill=2048), LLAMA, H100)
     assert started.settings.max_total_tokens == pytest.approx(411_280, rel=0.002)
     assert started.settings.max_running_requests == 4096
     assert not started.warnings
@@ -68,13 +69,13 @@ def test_prefill_graphs_need_free_memory_and_a_model_of_the_usual_build(
     fraction, architecture, largest
 ):
     model = replace(LLAMA, architecture=architecture)
-    started = start(Args(mem_fraction_static=fraction), model, H100)
+    started = start(SglangArgs(mem_fraction_static=fraction), model, H100)
     assert started.settings.cuda_graph_max_bs_prefill == largest
     assert ("without CUDA graphs" in " ".join(started.warnings)) == (not largest)
 
 
 def test_the_pool_is_whole_pages_and_no_more_than_was_asked_for():
-    started = start(Args(max_total_tokens=200_010, page_size=16), LLAMA, H100)
+    started = start(SglangArgs(max_total_tokens=200_010, page_size=16), LLAMA, H100)
     assert started.settings.max_total_tokens == 200_000
     assert started.kv_cache_bytes == 200_000 * 131072
     assert not started.warnings
@@ -89,7 +90,7 @@ def test_the_pool_is_whole_pages_and_no_more_than_was_asked_for():
     ],
 )
 def test_what_sglang_lowers_in_silence_is_warned_of(given, words):
-    assert words in " ".join(start(Args(**given), LLAMA, H100).warnings)
+    assert words in " ".join(start(SglangArgs(**given), LLAMA, H100).warnings)
 
 
 @pytest.mark.parametrize(
@@ -107,5 +108,5 @@ def test_what_sglang_lowers_in_silence_is_warned_of(given, words):
 )
 def test_a_configuration_that_would_not_serve_is_refused_with_figures(given, model, field, words):
     with pytest.raises(CannotAnswer, match=words) as refusal:
-        start(Args(**given), replace(LLAMA, **model), H100)
+        start(SglangArgs(**given), replace(LLAMA, **model), H100)
     assert refusal.value.field == field

@@ -37,29 +37,45 @@ def test_an_array_that_compiled_code_would_misread_is_refused(array):
 def test_a_second_process_compiles_nothing_and_loads_neither_django_nor_torch():
     code = """
 import sys
-from simulation.core.simulator import Loop, warm_up
-warm_up()
-print(len(Loop.run.stats.cache_misses), {"django", "torch"} & set(sys.modules))
+from simulation.core.simulator import Cluster, warm_up
+warm_up(sglang=True)
+print(len(Cluster.run.stats.cache_misses), {"django", "torch"} & set(sys.modules))
 """
     python(code)
     assert python(code) == "0 set()"
 
 
-def test_the_cache_notices_a_change_in_the_file_of_a_callee(tmp_path):
+def test_the_cache_notices_a_change_in_the_file_of_a_callee_in_the_core_or_an_engine(tmp_path):
+    """The compiled function is in a third file, and meets the engine only as an argument."""
     core = shutil.copytree(ROOT / "simulation/core", tmp_path / "simulation/core")
+    (engine := tmp_path / "simulation/engine").mkdir()
     (tmp_path / "simulation/__init__.py").touch()
     (core / "caller.py").write_text("""
-from simulation.core.agenda import Agenda, Struct
+from simulation.core.event_queue import EventQueue, Struct
 class Caller(Struct):
-    agenda: Agenda
-    def __init__(self): self.agenda = Agenda(1)
-    def ask(self): return self.agenda.first()[1]
+    events: EventQueue
+    def __init__(self): self.events = EventQueue(1)
+    def ask(self, listed): return self.events.first()[2], listed.items[0].answer()
 """)
-    code = "from simulation.core.caller import Caller; print(Caller().ask())"
-    assert python(code, tmp_path, PYTHONPATH=str(ROOT)) == "0"
-    callee = core / "agenda.py"
-    callee.write_text(callee.read_text().replace("self.replicas[1]", "42"))
-    assert python(code, tmp_path, PYTHONPATH=str(ROOT)) == "42"
+    (engine / "limits.py").write_text("LIMIT = 1")
+    (engine / "policy.py").write_text("""
+from simulation.core.structs import Struct
+from simulation.engine.limits import LIMIT
+class Policy(Struct):
+    def answer(self): return LIMIT
+""")
+    code = """
+from simulation.core.caller import Caller
+from simulation.core.structs import listed
+from simulation.engine.policy import Policy
+print(*Caller().ask(listed([Policy()])))
+"""
+    assert python(code, tmp_path, PYTHONPATH=str(ROOT)) == "0 1"
+    (engine / "limits.py").write_text("LIMIT = 20")
+    assert python(code, tmp_path, PYTHONPATH=str(ROOT)) == "0 20"
+    callee = core / "event_queue.py"
+    callee.write_text(callee.read_text().replace("[replica], replica", "[replica], 42"))
+    assert python(code, tmp_path, PYTHONPATH=str(ROOT)) == "42 20"
 
 
 def test_no_array_is_read_or_written_out_of_bounds(tmp_path):

@@ -8,10 +8,10 @@ from profiling.latency.coverage import coverage_of
 from profiling.latency.errors import CannotAnswer
 from profiling.latency.models import Gpu, Measurement, Signature, Sweep
 from simulation.core.costs import CONSTANT, HTTP_IN, LAUNCH, NO_GRAPH
-from simulation.core.settings import SchedulerSettings
 from simulation.core.simulator import simulate
 from simulation.core.workload import Workload
 from simulation.costing import availability, costing_for
+from simulation.engines.vllm.settings import SchedulerSettings
 from tests.latency.fixtures import TINY, add_model, measure
 from tests.latency.made_up import CPU, true_ms
 

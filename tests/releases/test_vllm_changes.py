@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from simulation import vllm_scheduler
-from simulation.core.graphs import capture_sizes
 from simulation.core.simulator import simulate
+from simulation.engines.vllm.graphs import capture_sizes
 from tests.core.helpers import ROOMY, batches, flat_costs, requests
 from tests.probe.configs import TINY
 from tests.releases import vllm_changes

@@ -11,7 +11,7 @@ from simulation.config import Config
 from simulation.core.simulator import ROUTERS
 from simulation.core.workload import Workload
 from simulation.deployment import resolve
-from simulation.engine_args import ARGS
+from simulation.engines.registry import ARGS
 from simulation.predict import predict
 from simulation.selecting.floors import Floors
 from simulation.selecting.spec import FIGURES

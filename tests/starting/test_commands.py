@@ -15,8 +15,8 @@ from profiling.latency.shipped import DATA
 from profiling.probe import text_only
 from simulation.config import Config
 from simulation.deployment import resolve
-from simulation.sglang_startup import DRIVER_BYTES
-from simulation.starting.started import flags
+from simulation.engines.args import flags
+from simulation.engines.sglang.startup import DRIVER_BYTES
 from tests.sglang_environment import in_sglang
 
 GEMMA = "google/gemma-3-27b-it"

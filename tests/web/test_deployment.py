@@ -9,7 +9,7 @@ import pytest
 from profiling.latency.errors import CannotAnswer
 from simulation.config import Config
 from simulation.deployment import resolve
-from simulation.memory import GIB
+from simulation.engines.startup import GIB
 from tests.latency import fixtures
 from tests.web import bodies
 

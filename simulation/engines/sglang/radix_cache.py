@@ -8,10 +8,14 @@ changes, so that neither takes time in proportion to the path's length. An evict
 mark to its parent.
 """
 
+from typing import TYPE_CHECKING
+
 from simulation.core.prefixes import Prefixes
-from simulation.core.sglang.forest import NO_NODE, Forest
-from simulation.core.sglang.settings import SglangSettings
 from simulation.core.structs import Struct
+from simulation.engines.sglang.forest import NO_NODE, Forest
+
+if TYPE_CHECKING:
+    from simulation.engines.sglang.settings import SglangSettings
 
 
 class RadixCache(Struct):
@@ -26,7 +30,7 @@ class RadixCache(Struct):
     clock: int
 
     def __init__(
-        self, settings: SglangSettings, forest: Forest, prefixes: Prefixes, replica: int
+        self, settings: "SglangSettings", forest: Forest, prefixes: Prefixes, replica: int
     ) -> None:
         self.forest, self.prefixes, self.root = forest, prefixes, 1 + replica
         self.enabled, self.page_size = not settings.disable_radix_cache, settings.page_size

@@ -5,16 +5,22 @@ running requests will take only a share of the tokens that they may yet ask for.
 with every decode. When the bet is lost some are retracted, and the share is raised.
 """
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from simulation.core.batch import DECODE, IDLE, PREFILL, Batch
+from simulation.core.prefixes import Prefixes
 from simulation.core.request_queue import NO_REQUEST, RequestQueue
-from simulation.core.sglang.admission import GO_ON, POOL_FULL, Admission
-from simulation.core.sglang.forest import NO_NODE
-from simulation.core.sglang.radix_cache import RadixCache
-from simulation.core.sglang.request import Requests
-from simulation.core.sglang.settings import SglangSettings
-from simulation.core.structs import Ids, Struct
+from simulation.core.structs import Ids, Struct, interpreted
+from simulation.core.workload import Workload
+from simulation.engines.sglang.admission import GO_ON, POOL_FULL, Admission
+from simulation.engines.sglang.forest import NO_NODE, Forest
+from simulation.engines.sglang.radix_cache import RadixCache
+from simulation.engines.sglang.request import Requests, new_requests
+
+if TYPE_CHECKING:
+    from simulation.engines.sglang.settings import SglangSettings
 
 # new_token_ratio starts here, and falls to this share of its start in so many decodes.
 FIRST_RATIO, LEAST_SHARE, DECAY_STEPS = 0.7, 0.14, 600
@@ -22,8 +28,6 @@ RETRACT_STEPS = 20  # the decodes for which a retraction tries to make room
 
 
 class SglangScheduler(Struct):
-    """It has the methods of `simulation.core.scheduler.SchedulerInterface`."""
-
     requests: Requests
     cache: RadixCache
     admission: Admission
@@ -43,7 +47,11 @@ class SglangScheduler(Struct):
     decay: float
 
     def __init__(
-        self, settings: SglangSettings, requests: Requests, cache: RadixCache, waiting: RequestQueue
+        self,
+        settings: "SglangSettings",
+        requests: Requests,
+        cache: RadixCache,
+        waiting: RequestQueue,
     ) -> None:
         self.requests, self.cache, self.waiting = requests, cache, waiting
         self.max_running, self.chunked = settings.max_running_requests, NO_REQUEST
@@ -53,6 +61,13 @@ class SglangScheduler(Struct):
         self.ratio = self.first_ratio = min(FIRST_RATIO * settings.schedule_conservativeness, 1.0)
         self.least_ratio = self.first_ratio * LEAST_SHARE
         self.decay = (self.first_ratio - self.least_ratio) / DECAY_STEPS
+
+    def has_room(self) -> bool:
+        return self.cache.forest.has_room()
+
+    @interpreted
+    def make_room(self) -> None:
+        self.cache.forest.make_room()
 
     def add(self, index: int) -> None:
         self.waiting.append(index)
@@ -212,3 +227,13 @@ class SglangScheduler(Struct):
         self.cache.release(request.node, request.computed)
         request.node = NO_NODE
         self.num_holders -= 1
+
+
+def new_schedulers(
+    workload: Workload, settings: "SglangSettings", prefixes: Prefixes, count: int
+) -> list[SglangScheduler]:
+    """A scheduler for each replica. They share the requests, and the table of tree nodes."""
+    requests, behind = new_requests(workload), np.empty(len(workload), np.int64)
+    forest = Forest(count, min(settings.max_running_requests, len(workload)))
+    caches = (RadixCache(settings, forest, prefixes, replica) for replica in range(count))
+    return [SglangScheduler(settings, requests, cache, RequestQueue(behind)) for cache in caches]

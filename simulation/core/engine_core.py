@@ -1,9 +1,9 @@
 """One replica's engine core: the thread that schedules steps, launches them and waits for them.
 
-It alternates between two kinds of turn, as both engines' loops do. In the first it takes in new
-requests, then schedules and launches a step. When as many steps are in flight as it allows (two
-with async scheduling, else one), or it has nothing to schedule, it blocks until the oldest ends,
-and in the second kind of turn passes that step's tokens on.
+It alternates between two kinds of turn. At SCHEDULE it takes in new requests, then schedules and
+launches a step. When as many steps are in flight as it allows (two with async scheduling, else
+one), or it has nothing to schedule, it blocks until the oldest ends, and at UPDATE passes that
+step's tokens on.
 """
 
 from simulation.core import costs
@@ -11,17 +11,17 @@ from simulation.core.batch import Batch
 from simulation.core.front_end import FrontEnd
 from simulation.core.ledger import Ledger
 from simulation.core.occupancy import Occupancy
+from simulation.core.settings import Settings
 from simulation.core.step_recorder import StepRecorder
 from simulation.core.step_timer import StepTimer
 from simulation.core.structs import Struct
 
-PAUSE_S = 0.001  # vLLM sleeps this long after an empty step, if it has requests
 MOST_EMPTY_STEPS = 100  # in a row; a handful is the most that a sound scheduler gives
 
 
-class Engine(Struct):
-    replica: int
-    pause_s: float
+class EngineCore(Struct):
+    number: int  # its replica's, in the result
+    idle_sleep_s: float
     ledger: Ledger
     timer: StepTimer
     occupancy: Occupancy
@@ -34,24 +34,24 @@ class Engine(Struct):
     now_s: float  # when the thread takes its next turn
     gpu_free_s: float
     is_blocked: bool  # its next turn completes the oldest step
-    launched_work: bool  # in its last turn of the first kind
+    launched_work: bool  # at its last SCHEDULE
     unfinished: int
-    has_news: bool  # a request has finished, which the next step must tell the worker
+    has_news: bool  # a step must follow: to tell the worker what finished, or as the engine polls
     empty_steps: int
     unlogged_preemptions: int
 
     def __init__(
         self,
-        replica: int,
-        depth: int,
+        number: int,
+        settings: Settings,
         ledger: Ledger,
         timer: StepTimer,
         occupancy: Occupancy,
         recorder: StepRecorder,
-        pause_s: float = PAUSE_S,
     ) -> None:
-        self.replica, self.ledger, self.timer = replica, ledger, timer
-        self.occupancy, self.recorder, self.pause_s = occupancy, recorder, pause_s
+        self.number, self.ledger, self.timer = number, ledger, timer
+        self.occupancy, self.recorder = occupancy, recorder
+        self.idle_sleep_s, depth = settings.idle_sleep_s, 2 if settings.async_scheduling else 1
         self.front_end = FrontEnd(ledger, timer)
         self.batches = [Batch(recorder.most_rows) for _ in range(depth)]
 
@@ -92,7 +92,7 @@ class Engine(Struct):
         if self.empty_steps > MOST_EMPTY_STEPS:
             raise RuntimeError("The scheduler holds requests but schedules none of them.")
         if self.in_flight < len(self.batches) and self.has_requests():
-            self._pause_if_stalled()
+            self._sleep_if_stalled()
         else:
             self._block()
 
@@ -111,11 +111,11 @@ class Engine(Struct):
         if batch.size:
             finished = self.front_end.emit(batch, self.now_s)
             self.unfinished -= finished
-            self.has_news = finished > 0
+            self.has_news = finished > 0 or not self.idle_sleep_s
             if self.recorder.enabled:
-                self.recorder.record(self.replica, batch, self.unlogged_preemptions)
+                self.recorder.record(self.number, batch, self.unlogged_preemptions)
             self.unlogged_preemptions = 0
-        self._pause_if_stalled()
+        self._sleep_if_stalled()
 
     def _block(self) -> None:
         batch = self.batches[self.oldest]
@@ -124,9 +124,9 @@ class Engine(Struct):
             self.now_s += self.timer.core_s(batch, costs.UPDATE)
         self.is_blocked = True
 
-    def _pause_if_stalled(self) -> None:
+    def _sleep_if_stalled(self) -> None:
         if not self.launched_work and self.has_requests():
-            self.now_s += self.pause_s
+            self.now_s += self.idle_sleep_s
 
     def _note_moves(self, batch: Batch) -> int:
         """Record a step's preemptions and admissions. Returns the length of those admitted."""

@@ -1,20 +1,88 @@
-"""The settings that decide SGLang's scheduling, under its names."""
+"""SGLang's settings: those that a user gives, and those that its scheduler gets once started.
+
+A field of both classes passes from the one to the other by its name.
+"""
 
 import math
 from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
-from simulation.core.sglang import graphs
+from profiling.latency.engines import SGLANG
+from simulation.core.graphs import padding
+from simulation.core.prefixes import Prefixes
+from simulation.core.result import Result
+from simulation.core.structs import Ints
 from simulation.core.workload import Workload
+from simulation.engines.args import Args, Dtype, Requests, Tokens
+from simulation.engines.sglang import graphs, scheduler
+from simulation.engines.sglang.admission import MOST_EXPECTED
 
 NO_CHUNKS = -1
+
+
+class SglangArgs(Args):
+    """SGLang's own settings, under its names. Null leaves the choice to the engine."""
+
+    ENGINE = SGLANG
+    ALIKE = (
+        *SGLANG.own_names.items(),
+        ("enable_prefix_caching", "disable_radix_cache"),
+        ("async_scheduling", "disable_overlap_schedule"),
+        ("enable_chunked_prefill", "chunked_prefill_size"),
+        ("max_cudagraph_capture_size", "cuda_graph_max_bs_decode"),
+        ("max_cudagraph_capture_size", "cuda_graph_max_bs_prefill"),
+        ("enforce_eager", "disable_decode_cuda_graph"),
+        ("enforce_eager", "disable_prefill_cuda_graph"),
+    )
+    OTHER_NAMES = {
+        "tp_size": "Give tensor_parallel_size, beside engine_args.",
+        "disable_cuda_graph": (
+            "Give SGLang disable_decode_cuda_graph and disable_prefill_cuda_graph."
+        ),
+        "cuda_graph_max_bs": "SGLang now calls it cuda_graph_max_bs_decode.",
+    }
+
+    context_length: Tokens | None = Field(default=None, description="Default: the model's own.")
+    chunked_prefill_size: Annotated[int, Field(ge=-1, le=2**24)] | None = Field(
+        default=None,
+        description="The most tokens of a prefill step; -1 for no chunks. Default: by GPU.",
+    )
+    max_prefill_tokens: Tokens = 16384
+    max_running_requests: Requests | None = Field(
+        default=None, description="The most requests that run at once. Default: by the KV cache."
+    )
+    mem_fraction_static: Annotated[float, Field(gt=0, le=1)] | None = Field(
+        default=None, description="The share of memory for weights and KV cache. Default: by GPU."
+    )
+    max_total_tokens: Annotated[int, Field(ge=1, le=2**28)] | None = Field(
+        default=None, description="A limit on the size of the KV cache."
+    )
+    page_size: int = Field(default=1, ge=1, le=1024)
+    schedule_conservativeness: float = Field(default=1.0, ge=0, le=1000)
+    cuda_graph_max_bs_decode: Requests | None = Field(
+        default=None, description="The most requests in a decode's CUDA graph. Default: by GPU."
+    )
+    cuda_graph_max_bs_prefill: Annotated[int, Field(ge=1, le=2**20)] | None = Field(
+        default=None,
+        description="The most tokens in a prefill's CUDA graph. Default: chunked_prefill_size.",
+    )
+    dtype: Dtype = "auto"
+    kv_cache_dtype: Literal["auto", "fp8_e4m3"] = "auto"
+    disable_radix_cache: bool = False
+    disable_overlap_schedule: bool = False
+    disable_decode_cuda_graph: bool = False
+    disable_prefill_cuda_graph: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class SglangSettings:
     """One engine's settings, as they are once it has started. The defaults are an H100's."""
+
+    idle_sleep_s: ClassVar[float] = 0.0
 
     context_length: int
     max_total_tokens: int  # the size of the KV pool
@@ -56,7 +124,6 @@ class SglangSettings:
 
     @property
     def longest_request(self) -> int:
-        """The most tokens, prompt plus output, of a request that is served in full."""
         return max(min(self.context_length - 2, self.max_total_tokens - self.page_size - 1), 0)
 
     def rejects(self, workload: Workload) -> NDArray[np.bool_]:
@@ -68,7 +135,21 @@ class SglangSettings:
             | (-(-prompts // page) * page + outputs + page >= self.max_total_tokens)
         )
 
-    # The rest is what code that serves either engine asks, by the names of SchedulerSettings.
+    def graph_tables(self) -> tuple[Ints, Ints]:
+        prefill = padding(self.prefill_graph_sizes)
+        prefill[prefill > graphs.PREFILL_PADDING_FACTOR * np.arange(len(prefill))] = 0
+        return padding(self.decode_graph_sizes), prefill
+
+    def reserved_tokens(self, result: Result) -> float:
+        replies = np.minimum(result.output_tokens[~result.rejected], MOST_EXPECTED).mean()
+        return float(replies * (1 + scheduler.FIRST_RATIO * result.peak_running))
+
+    def new_schedulers(
+        self, workload: Workload, accepted: Ints, prefixes: Prefixes, count: int
+    ) -> list[scheduler.SglangScheduler]:
+        return scheduler.new_schedulers(workload, self, prefixes, count)
+
+    # The rest are its settings by the names that the core asks for.
 
     @property
     def max_model_len(self) -> int:
@@ -103,3 +184,6 @@ class SglangSettings:
     @property
     def async_scheduling(self) -> bool:
         return not self.disable_overlap_schedule
+
+
+SMALLEST = SglangSettings(context_length=8, max_total_tokens=8, max_running_requests=1)

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from profiling.latency.errors import CannotAnswer
-from simulation.core.sglang.graphs import prefill_sizes
-from simulation.core.sglang.settings import SglangSettings
+from simulation.engines.sglang.graphs import prefill_sizes
+from simulation.engines.sglang.settings import SglangArgs, SglangSettings
+from simulation.engines.startup import ELEMENT_BYTES, GIB, Load, MemoryBudget, Started, gib
 
-MIB, GIB = 2**20, 2**30
+MIB = 2**20
 # SGLang's defaults follow the total that nvidia-smi shows, which on an H100 is this much more
 # than CUDA's.
 DRIVER_BYTES = 479 * MIB
@@ -21,6 +22,13 @@ PREFILL_GRAPH_ROOM = 4 * GIB  # with less memory free after the pool, SGLang cap
 _WITHOUT_PREFILL_GRAPHS = ("GPT2LMHeadModel", "GPTBigCodeForCausalLM", "GPTJForCausalLM")
 # It serves these as text models unless told otherwise. For the rest it has no such setting.
 _TEXT_ONLY = ("Gemma3", "Llama4", "Step3VL", "Inkling")
+FILLED = (
+    "context_length",
+    "chunked_prefill_size",
+    "max_running_requests",
+    "cuda_graph_max_bs_decode",
+    "cuda_graph_max_bs_prefill",
+)
 
 # Below so many GiB: chunked_prefill_size, and the largest decode graph on up to 3 GPUs and on more.
 _TIERS = (
@@ -30,26 +38,6 @@ _TIERS = (
     (160, 8192, 256, 512),
     (math.inf, 16384, 512, 512),
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Args:
-    """The server's arguments that are modelled. With None, SGLang chooses."""
-
-    context_length: int | None = None
-    mem_fraction_static: float | None = None
-    max_total_tokens: int | None = None
-    max_running_requests: int | None = None
-    chunked_prefill_size: int | None = None  # -1 for no chunks
-    max_prefill_tokens: int = 16384
-    page_size: int = 1
-    schedule_conservativeness: float = 1.0
-    disable_radix_cache: bool = False
-    disable_overlap_schedule: bool = False
-    disable_decode_cuda_graph: bool = False
-    disable_prefill_cuda_graph: bool = False
-    cuda_graph_max_bs_decode: int | None = None
-    cuda_graph_max_bs_prefill: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +72,32 @@ class Start:
     warnings: tuple[str, ...]
 
 
-def start(args: Args, model: Model, gpu_bytes: float, tensor_parallel_size: int = 1) -> Start:
+def started(args: SglangArgs, load: Load) -> Started:
+    trace, configuration, total = load.trace, load.configuration, load.gpu.memory_bytes
+    cache_dtype = trace.dtype if args.kv_cache_dtype == "auto" else configuration.kv_cache_dtype
+    model = Model(
+        name=configuration.model,
+        architecture=trace.architecture,
+        context_length=trace.max_model_len,
+        weight_bytes=trace.weight_bytes,
+        activation_bytes_per_token=trace.activation_bytes_per_token,
+        vision_config=trace.model.config.get("vision_config"),
+        kv_layers=trace.kv_layers,
+        kv_bytes_per_element=ELEMENT_BYTES[cache_dtype],
+    )
+    found = start(args, model, total, configuration.tensor_parallel_size)
+    fraction = found.mem_fraction_static
+    # Activations and graphs live outside the static fraction.
+    rest = total * fraction - trace.weight_bytes - found.kv_cache_bytes
+    memory = MemoryBudget(total, fraction, trace.weight_bytes, activations=0, overhead=rest)
+    chosen = {name: getattr(found.settings, name) or None for name in FILLED}
+    chosen |= {"dtype": trace.dtype, "mem_fraction_static": fraction}
+    # Named in the command, so that a few megabytes more or less cannot change it.
+    chosen["disable_prefill_cuda_graph"] = not found.settings.cuda_graph_max_bs_prefill
+    return Started(found.settings, memory, chosen, found.warnings)
+
+
+def start(args: SglangArgs, model: Model, gpu_bytes: float, tensor_parallel_size: int = 1) -> Start:
     """`gpu_bytes` is CUDA's total. Raises CannotAnswer if SGLang would not start or serve."""
     context = _context_length(args, model)
     gpu_mib = (gpu_bytes + DRIVER_BYTES) / MIB
@@ -102,7 +115,7 @@ def start(args: Args, model: Model, gpu_bytes: float, tensor_parallel_size: int 
         if (fraction := round(1 - reserve_mib / gpu_mib, 3)) <= 0:
             raise CannotAnswer(
                 f"For steps of {step_tokens:,} tokens and its graphs SGLang sets aside "
-                f"{_gib(reserve_mib * MIB)}, and the GPU has {_gib(gpu_bytes)}. Make the steps "
+                f"{gib(reserve_mib * MIB)}, and the GPU has {gib(gpu_bytes)}. Make the steps "
                 "smaller, or give mem_fraction_static.",
                 "engine_args.chunked_prefill_size",
             )
@@ -111,20 +124,16 @@ def start(args: Args, model: Model, gpu_bytes: float, tensor_parallel_size: int 
     free_bytes = gpu_bytes - CONTEXT_BYTES
     pool = _pool_tokens(args, model, free_bytes, fraction)
     usual = min(max(int(pool / context * 512), 2048), 4096)
+    chosen: dict[str, Any] = {
+        "context_length": context,
+        "max_total_tokens": pool,
+        "chunked_prefill_size": chunk,
+        "max_running_requests": min(args.max_running_requests or usual, pool // 2),
+        "cuda_graph_max_bs_decode": decode,
+        "cuda_graph_max_bs_prefill": prefill,
+    }
     try:
-        settings = SglangSettings(
-            context_length=context,
-            max_total_tokens=pool,
-            chunked_prefill_size=chunk,
-            max_prefill_tokens=args.max_prefill_tokens,
-            max_running_requests=min(args.max_running_requests or usual, pool // 2),
-            page_size=args.page_size,
-            schedule_conservativeness=args.schedule_conservativeness,
-            disable_radix_cache=args.disable_radix_cache,
-            disable_overlap_schedule=args.disable_overlap_schedule,
-            cuda_graph_max_bs_decode=decode,
-            cuda_graph_max_bs_prefill=prefill,
-        )
+        settings = SglangSettings(**args.passed_to(SglangSettings) | chosen)
     except ValueError as error:
         raise CannotAnswer(str(error), "engine_args") from None
     pool_bytes = pool * model.kv_bytes_per_token
@@ -138,7 +147,7 @@ def start(args: Args, model: Model, gpu_bytes: float, tensor_parallel_size: int 
     return Start(settings, fraction, pool_bytes, tuple(warnings))
 
 
-def _context_length(args: Args, model: Model) -> int:
+def _context_length(args: SglangArgs, model: Model) -> int:
     if not model.kv_layers:
         raise CannotAnswer("The model has no layer with a KV cache.", "model")
     if any(layer["window"] for layer in model.kv_layers):
@@ -155,7 +164,7 @@ def _context_length(args: Args, model: Model) -> int:
     return length
 
 
-def _largest_prefill_graph(args: Args, model: Model, chunk: int) -> int:
+def _largest_prefill_graph(args: SglangArgs, model: Model, chunk: int) -> int:
     if args.disable_prefill_cuda_graph or model.serves_images:
         return 0
     default = min(chunk, args.max_total_tokens or chunk)
@@ -173,19 +182,17 @@ def _share_left_by_images(model: Model) -> float:
     return float(0.95 * min(max(1.1 - size / 10, 0.8), 1.05))
 
 
-def _pool_tokens(args: Args, model: Model, free_bytes: float, fraction: float) -> int:
+def _pool_tokens(args: SglangArgs, model: Model, free_bytes: float, fraction: float) -> int:
     page, least = args.page_size, max(args.page_size, 2)
-    if page < 1:
-        raise CannotAnswer("It must be at least 1.", "engine_args.page_size")
     room = int((free_bytes * fraction - model.weight_bytes) // model.kv_bytes_per_token)
     if room < least:
         advice = "raise tensor_parallel_size, or choose a GPU with more memory"
         if (needed := math.ceil(1000 * model.weight_bytes / free_bytes) / 1000) < 1:
             advice = f"raise mem_fraction_static above {needed}, {advice}"
         raise CannotAnswer(
-            f"{model.name} does not fit. Each GPU needs {_gib(model.weight_bytes)} for weights "
+            f"{model.name} does not fit. Each GPU needs {gib(model.weight_bytes)} for weights "
             f"before any KV cache, and mem_fraction_static ({fraction}) allows "
-            f"{_gib(max(free_bytes * fraction, 0))}. To make it fit, {advice}.",
+            f"{gib(max(free_bytes * fraction, 0))}. To make it fit, {advice}.",
             "model",
         )
     if (tokens := min(room, args.max_total_tokens or room)) < least:
@@ -198,8 +205,8 @@ def _check_room_to_run(settings: SglangSettings, model: Model, spare_bytes: floa
     needed = settings.max_num_batched_tokens * model.activation_bytes_per_token
     if needed > spare_bytes:
         raise CannotAnswer(
-            f"The weights, the KV cache and its index leave {_gib(max(spare_bytes, 0))}; a step of "
-            f"{settings.max_num_batched_tokens:,} tokens needs at least {_gib(needed)}. Lower "
+            f"The weights, the KV cache and its index leave {gib(max(spare_bytes, 0))}; a step of "
+            f"{settings.max_num_batched_tokens:,} tokens needs at least {gib(needed)}. Lower "
             "mem_fraction_static, chunked_prefill_size, max_running_requests or context_length.",
             "engine_args.mem_fraction_static",
         )
@@ -209,11 +216,11 @@ def _against_prefill_graphs(model: Model, spare_bytes: float) -> str | None:
     if model.architecture in _WITHOUT_PREFILL_GRAPHS:
         return f"it cannot capture them for {model.architecture}"
     if spare_bytes < PREFILL_GRAPH_ROOM:
-        return f"the KV cache leaves {_gib(spare_bytes)} of the {_gib(PREFILL_GRAPH_ROOM)} it wants"
+        return f"the KV cache leaves {gib(spare_bytes)} of the {gib(PREFILL_GRAPH_ROOM)} it wants"
     return None
 
 
-def _warnings(args: Args, settings: SglangSettings) -> list[str]:
+def _warnings(args: SglangArgs, settings: SglangSettings) -> list[str]:
     pool, warnings = settings.max_total_tokens, []
     for name, slack in (("max_total_tokens", args.page_size - 1), ("max_running_requests", 0)):
         if (given := getattr(args, name) or 0) > (used := getattr(settings, name)) + slack:
@@ -226,7 +233,3 @@ def _warnings(args: Args, settings: SglangSettings) -> list[str]:
             f"({settings.context_length:,}). SGLang starts, but refuses or cuts longer requests."
         )
     return warnings
-
-
-def _gib(size: float) -> str:
-    return f"{size / GIB:,.2f} GiB"

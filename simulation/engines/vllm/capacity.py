@@ -4,10 +4,10 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from simulation.core.settings import SchedulerSettings, Settings
-from simulation.core.sglang.settings import SglangSettings
+if TYPE_CHECKING:
+    from simulation.engines.vllm.settings import SchedulerSettings
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,13 @@ def cache_layout(
     return CacheLayout(tuple(groups), group_size * pages.pop())
 
 
-def window_blocks(settings: SchedulerSettings, window: int, max_model_len: int) -> int:
+def window_blocks(settings: "SchedulerSettings", window: int, max_model_len: int) -> int:
     """The most blocks that one request can hold in a sliding-window group."""
     tokens = min(window - 1 + settings.max_in_flight_tokens, max_model_len)
     return -(-tokens // settings.block_size) + 1  # the window need not start on a block's edge
 
 
-def blocks_needed(settings: SchedulerSettings, max_model_len: int) -> int:
+def blocks_needed(settings: "SchedulerSettings", max_model_len: int) -> int:
     """The blocks that vLLM demands at start-up, to hold one request of this length."""
     return sum(
         -(-max_model_len // settings.block_size)
@@ -60,20 +60,18 @@ def blocks_needed(settings: SchedulerSettings, max_model_len: int) -> int:
     )
 
 
-def longest_model_len(settings: SchedulerSettings) -> int:
+def longest_model_len(settings: "SchedulerSettings") -> int:
     """The largest max_model_len, up to the one set, with which vLLM starts; 0 if none does."""
     lengths = range(1, settings.max_model_len + 1)
     return bisect_right(lengths, settings.num_gpu_blocks, key=lambda n: blocks_needed(settings, n))
 
 
-def longest_request(settings: Settings) -> int:
+def longest_request(settings: "SchedulerSettings") -> int:
     """The most tokens, prompt plus output, of a request that is sure to finish.
 
     vLLM's pool keeps one null block that the start-up check forgets, so a request that needs the
     whole pool would wait for ever.
     """
-    if isinstance(settings, SglangSettings):
-        return settings.longest_request
 
     def peak_blocks(tokens: int) -> int:
         blocks = -(-(tokens - 1) // settings.block_size)  # the last token is never computed

@@ -18,7 +18,7 @@ from simulation.core.structs import Floats, Struct
 LEAST_SHARE_OF_PEAK = 1 / 3
 
 
-class Clocks(Struct):
+class PowerThrottling(Struct):
     """Holds no state, so replicas share one. Each batch carries its GPU's."""
 
     arithmetic_ms_per_token: float

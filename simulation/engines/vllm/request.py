@@ -19,7 +19,7 @@ REQUEST = np.dtype(
             "in_flight",  # those of them that belong to a step in flight
             "placeholders",  # output tokens that steps in flight will sample
             "slots",  # tokens that its blocks can hold
-            "named",  # tokens in its blocks that have been given a key for the prefix cache
+            "hashed",  # tokens in its blocks that have been given a key for the prefix cache
             "slide_at",  # finished tokens at which a sliding window next leaves a block behind
             "slid",  # finished tokens when its windows last moved
             "table",  # where its block tables start

@@ -4,13 +4,17 @@ Three budgets bound a step. Two count its tokens. The third is the pool, less wh
 it are expected to need yet.
 """
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from simulation.core.batch import Batch
-from simulation.core.sglang.radix_cache import RadixCache
-from simulation.core.sglang.request import Requests
-from simulation.core.sglang.settings import NO_CHUNKS, SglangSettings
 from simulation.core.structs import Ids, Ints, Struct
+from simulation.engines.sglang.radix_cache import RadixCache
+from simulation.engines.sglang.request import Requests
+
+if TYPE_CHECKING:
+    from simulation.engines.sglang.settings import SglangSettings
 
 MOST_EXPECTED = 4096  # of one request's output tokens, no more are planned for
 UNLIMITED = 2**62
@@ -37,11 +41,11 @@ class Admission(Struct):
     num_lives: int
 
     def __init__(
-        self, settings: SglangSettings, requests: Requests, cache: RadixCache, running: Ids
+        self, settings: "SglangSettings", requests: Requests, cache: RadixCache, running: Ids
     ) -> None:
         self.requests, self.cache, self.running = requests, cache, running
         chunk = settings.chunked_prefill_size
-        self.chunk_size = UNLIMITED if chunk == NO_CHUNKS else chunk
+        self.chunk_size = chunk if chunk > 0 else UNLIMITED
         self.max_prefill_tokens = settings.max_prefill_tokens
         self.lives, self.lengths = np.zeros((2, len(running)), np.int64)
 

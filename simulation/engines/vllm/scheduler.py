@@ -6,32 +6,21 @@ of their admission, then waiting ones. When blocks run out the newest running re
 own, and computes them again later.
 """
 
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from simulation.core.batch import Batch
-from simulation.core.block_tables import BlockTables
-from simulation.core.kv_cache import KVCache
 from simulation.core.prefixes import Prefixes
-from simulation.core.request import FINISHED, RUNNING, WAITING, Requests, new_requests
 from simulation.core.request_queue import RequestQueue
-from simulation.core.settings import SchedulerSettings
-from simulation.core.structs import Ids, Ints, Struct
+from simulation.core.structs import Ids, Ints, Struct, interpreted
 from simulation.core.workload import Workload
+from simulation.engines.vllm.block_tables import BlockTables
+from simulation.engines.vllm.kv_cache import KVCache
+from simulation.engines.vllm.request import FINISHED, RUNNING, WAITING, Requests, new_requests
 
-
-class SchedulerInterface(Protocol):
-    """What the engine loop asks of a scheduler. Requests go by their index in the workload."""
-
-    def add(self, index: int) -> None:
-        """Queue a request."""
-
-    def schedule(self, batch: Batch) -> None:
-        """Decide the next step, and write it into `batch`. It may be empty."""
-
-    def update(self, batch: Batch) -> None:
-        """Take in the tokens that the oldest step in flight has sampled."""
+if TYPE_CHECKING:
+    from simulation.engines.vllm.settings import SchedulerSettings
 
 
 class Scheduler(Struct):
@@ -44,12 +33,21 @@ class Scheduler(Struct):
     longest_chunk: int
     chunked_prefill: bool
 
-    def __init__(self, settings: SchedulerSettings, cache: KVCache, waiting: RequestQueue) -> None:
+    def __init__(
+        self, settings: "SchedulerSettings", cache: KVCache, waiting: RequestQueue
+    ) -> None:
         self.requests, self.cache, self.waiting = cache.requests, cache, waiting
         self.running = np.zeros(min(settings.max_num_seqs, len(cache.requests)), np.uint32)
         self.token_budget = settings.max_num_batched_tokens
         self.longest_chunk = settings.long_prefill_token_threshold or settings.max_model_len
         self.chunked_prefill = settings.enable_chunked_prefill
+
+    def has_room(self) -> bool:
+        return True
+
+    @interpreted
+    def make_room(self) -> None:
+        """Its tables are made large enough for any run."""
 
     def add(self, index: int) -> None:
         self.waiting.append(index)
@@ -74,8 +72,8 @@ class Scheduler(Struct):
             request.num_tokens += 1
             request.placeholders -= 1
             known = request.computed - request.placeholders
-            if known >= request.named + block_size and request.status == RUNNING:
-                cache.name_blocks(index, known)
+            if known >= request.hashed + block_size and request.status == RUNNING:
+                cache.cache_full_blocks(index, known)
             if request.num_tokens == request.final_tokens:
                 self._finish(index)
 
@@ -95,7 +93,7 @@ class Scheduler(Struct):
             end = request.computed + new
             cache_changes = (
                 end > request.slots
-                or min(end, request.num_tokens) >= request.named + block_size
+                or min(end, request.num_tokens) >= request.hashed + block_size
                 or request.computed - request.in_flight >= request.slide_at
             )
             if cache_changes and not self._make_room(batch, index, new):
@@ -167,7 +165,11 @@ class Scheduler(Struct):
 
 
 def new_schedulers(
-    workload: Workload, settings: SchedulerSettings, accepted: Ints, prefixes: Prefixes, count: int
+    workload: Workload,
+    settings: "SchedulerSettings",
+    accepted: Ints,
+    prefixes: Prefixes,
+    count: int,
 ) -> list[Scheduler]:
     """A scheduler for each replica. They share the requests, as each goes to only one."""
     requests = new_requests(workload, settings.block_size)

@@ -1,72 +1,39 @@
 """How vLLM divides a GPU's memory at start-up. What is left over becomes the KV cache."""
 
-from dataclasses import dataclass
+from simulation.engines.startup import GIB, Load, MemoryBudget
+from simulation.engines.vllm.graphs import capture_sizes
+from simulation.engines.vllm.settings import SchedulerSettings
 
-from profiling.latency.models import Trace
-from simulation.core.graphs import capture_sizes
-from simulation.core.settings import SchedulerSettings
-
-GIB = 2**30
 # What CUDA and its libraries allocate outside PyTorch while the model loads and first runs.
 LIBRARY_BYTES = 0.22 * GIB
 # The device memory of a CUDA graph, and of each kernel in it, as measured on an H100.
 GRAPH_BYTES, KERNEL_BYTES = 105_000, 3_500
 
 
-@dataclass(frozen=True)
-class MemoryBudget:
-    """One GPU's memory, in bytes."""
-
-    total: float
-    utilization: float
-    weights: float
-    activations: float
-    overhead: float
-
-    @property
-    def allowed(self) -> float:
-        return self.total * self.utilization
-
-    @property
-    def reserved(self) -> float:
-        return self.weights + self.activations + self.overhead
-
-    @property
-    def kv_cache(self) -> float:
-        return self.allowed - self.reserved
-
-
-def memory_budget(
-    trace: Trace,
-    settings: SchedulerSettings,
-    *,
-    total_bytes: float,
-    utilization: float,
-    sampler_bytes_per_request: float,
-) -> MemoryBudget:
+def memory_budget(load: Load, settings: SchedulerSettings, utilization: float) -> MemoryBudget:
     """Follow the engine's profiling pass: compiling, the largest step, sampling for most requests.
 
     This is a first start. With its compiled model on disk, vLLM may find a little more room.
     """
-    tokens = settings.max_num_batched_tokens
+    trace, tokens = load.trace, settings.max_num_batched_tokens
     body = tokens * trace.activation_bytes_per_token
     head = settings.max_num_seqs * max(
-        trace.activation_bytes_per_request, sampler_bytes_per_request
+        trace.activation_bytes_per_request, load.sampler_bytes_per_request
     )
     compiler = trace.compiler_bytes + tokens * trace.compiler_bytes_per_token
     workspace = tokens * trace.workspace_bytes_per_token  # Kept for good, so it adds to either.
     return MemoryBudget(
-        total=total_bytes,
+        total=load.gpu.memory_bytes,
         utilization=utilization,
         weights=trace.weight_bytes,
         activations=max(max(body, head) + workspace, compiler),
-        overhead=LIBRARY_BYTES + _graph_bytes(trace, settings),
+        overhead=LIBRARY_BYTES + _graph_bytes(load, settings),
     )
 
 
-def _graph_bytes(trace: Trace, settings: SchedulerSettings) -> float:
+def _graph_bytes(load: Load, settings: SchedulerSettings) -> float:
     """Only the V1 model runner sets memory aside for its CUDA graphs."""
-    sizes = capture_sizes(settings)
+    trace, sizes = load.trace, capture_sizes(settings)
     if trace.model_runner != "v1" or not sizes:
         return 0
     decode_sizes = [size for size in sizes if size <= settings.max_num_seqs]
@@ -75,7 +42,3 @@ def _graph_bytes(trace: Trace, settings: SchedulerSettings) -> float:
     whole = max(GRAPH_BYTES + kernels * KERNEL_BYTES, 2**20)  # vLLM counts no less for a size
     in_pieces = whole + trace.num_layers * GRAPH_BYTES
     return shared_pool + len(sizes) * in_pieces + len(decode_sizes) * whole
-
-
-def gib(size: float) -> str:
-    return f"{size / GIB:,.2f} GiB"

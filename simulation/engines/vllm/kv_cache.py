@@ -1,17 +1,19 @@
 """Which blocks each request holds: prefix hits, admission, growth and sliding windows."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 from numpy.typing import NDArray
 
-from simulation.core.block_pool import NULL_BLOCK, BlockPool
-from simulation.core.block_tables import BlockTables
-from simulation.core.capacity import window_blocks
 from simulation.core.prefixes import Prefixes
-from simulation.core.request import Requests
-from simulation.core.settings import SchedulerSettings
 from simulation.core.structs import Ints, Struct
+from simulation.engines.vllm.block_pool import NULL_BLOCK, BlockPool
+from simulation.engines.vllm.block_tables import BlockTables
+from simulation.engines.vllm.capacity import window_blocks
+from simulation.engines.vllm.request import Requests
+
+if TYPE_CHECKING:
+    from simulation.engines.vllm.settings import SchedulerSettings
 
 NEVER = 2**60  # as a window, full attention
 MAX_BLOCKS = 2**27  # gigabytes of bookkeeping, and far more than a GPU holds
@@ -32,7 +34,7 @@ class KVCache(Struct):
 
     def __init__(
         self,
-        settings: SchedulerSettings,
+        settings: "SchedulerSettings",
         requests: Requests,
         widths: Ints,
         prefixes: Prefixes,
@@ -95,7 +97,7 @@ class KVCache(Struct):
             for position in range(first, hit_blocks):
                 table[position] = self.hits[group, position]
                 pool.use(table[position])
-        request.computed = request.slots = request.named = request.slid = hit_tokens
+        request.computed = request.slots = request.hashed = request.slid = hit_tokens
         request.slide_at = 0
         return self.grow(index, new_tokens)
 
@@ -114,16 +116,16 @@ class KVCache(Struct):
                 for position in range(held, wanted):
                     table[position] = self.pool.take()
             request.slots = wanted * self.block_size
-        self.name_blocks(index, min(end, request.num_tokens))
+        self.cache_full_blocks(index, min(end, request.num_tokens))
         return True
 
-    def name_blocks(self, index: int, tokens: int) -> None:
+    def cache_full_blocks(self, index: int, tokens: int) -> None:
         """Offer the prefix cache the full blocks among a request's first `tokens` tokens."""
         request = self.requests[index]
-        if tokens < request.named + self.block_size:
+        if tokens < request.hashed + self.block_size:
             return
-        first, last = request.named // self.block_size, tokens // self.block_size
-        request.named = last * self.block_size
+        first, last = request.hashed // self.block_size, tokens // self.block_size
+        request.hashed = last * self.block_size
         if not self.caching:
             return
         # A block that no one shares can only be hit after a preemption, so is listed only then.
@@ -142,7 +144,7 @@ class KVCache(Struct):
             first = self.prefixes.shared_tokens[index] // self.block_size
             for group in range(len(self.windows)):
                 table = self._table(index, group)
-                for position in range(first, request.named // self.block_size):
+                for position in range(first, request.hashed // self.block_size):
                     if self.pool.blocks[table[position]].key == self._key(index, group, position):
                         self.pool.enlist(table[position])
         request.was_preempted = True

@@ -2,37 +2,23 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
+from typing import Any
 
 from profiling.latency.configuration import Configuration
 from profiling.latency.errors import CannotAnswer
-from profiling.latency.models import Gpu, Trace
-from profiling.probe import text_only
-from simulation.config import Config, EngineArgs
-from simulation.core.capacity import blocks_needed, cache_layout
-from simulation.core.settings import SchedulerSettings
-from simulation.memory import MemoryBudget, gib, memory_budget
-from simulation.starting.started import ELEMENT_BYTES, Load, Started, flags
+from simulation.engines.startup import ELEMENT_BYTES, Load, MemoryBudget, Started, gib
+from simulation.engines.vllm.capacity import blocks_needed, cache_layout
+from simulation.engines.vllm.memory import memory_budget
+from simulation.engines.vllm.releases import MODELLED, release_of
+from simulation.engines.vllm.settings import EngineArgs, SchedulerSettings
 
-MODELLED_VERSION = "0.26.0"  # whose scheduler, defaults and memory rule these are
-_CHANGED_DEFAULTS = {"block_size", "gpu_memory_utilization"}  # in later releases
-
-
-def command(config: Config, trace: Trace) -> list[str]:
-    words = ["vllm", "serve", config.model, f"--attention-backend={config.attention_backend}"]
-    if config.tensor_parallel_size > 1:
-        words.append(f"--tensor-parallel-size={config.tensor_parallel_size}")
-    if text_only.may_be_multimodal(trace.architecture, trace.model.config):
-        words += flags(text_only.engine_args(trace.model.config))
-    args = config.engine_args.model_dump(exclude_defaults=True)
-    if trace.engine_version != MODELLED_VERSION:
-        args |= config.engine_args.model_dump(include=_CHANGED_DEFAULTS)
-    return words + flags(args)
+FILLED = ("max_model_len", "max_num_batched_tokens", "max_num_seqs")
 
 
 def started(args: EngineArgs, load: Load) -> Started:
     config, trace = load.configuration, load.trace
     length = args.max_model_len or trace.max_model_len
-    if length > (supported := _longest_supported(trace)):
+    if length > (supported := _longest_supported(load)):
         raise CannotAnswer(
             f"{length:,} is more than the {supported:,} tokens that {config.model} supports.",
             "engine_args.max_model_len",
@@ -50,26 +36,21 @@ def started(args: EngineArgs, load: Load) -> Started:
             f"max_model_len was lowered from the model's {length:,} to {longest:,} tokens, "
             "which is what the KV cache holds. vLLM will not start without that flag."
         )
-    if trace.engine_version != MODELLED_VERSION:
+    if not (release := release_of(trace.engine_version)).validated:
         warnings.append(
             f"No run of vLLM {trace.engine_version} has been validated. It is simulated with the "
-            f"scheduler and memory rule of {MODELLED_VERSION}, which later releases change, "
-            "most of all in how sliding-window layers share a prefix."
+            f"scheduler and memory rule of {MODELLED.version}, which later releases change, "
+            f"most of all in {release.unmodelled}."
         )
     settings = start.settings
     _check_settings(args, start)
-    chosen = {
-        "dtype": trace.dtype,
-        "max_model_len": settings.max_model_len,
-        "max_num_batched_tokens": settings.max_num_batched_tokens,
-        "max_num_seqs": settings.max_num_seqs,
-    }
+    chosen = {name: getattr(settings, name) for name in FILLED} | {"dtype": trace.dtype}
     return Started(settings, start.memory, chosen, tuple(warnings))
 
 
-def _longest_supported(trace: Trace) -> int:
+def _longest_supported(load: Load) -> int:
     """With LongRoPE the engine defaults to the length before scaling, and allows the one after."""
-    config = trace.model.config
+    trace, config = load.trace, load.trace.model.config
     rope = config.get("rope_parameters") or config.get("rope_scaling")
     scaled = config.get("max_position_embeddings")
     kind = rope.get("rope_type", rope.get("type")) if isinstance(rope, dict) else None
@@ -97,41 +78,24 @@ class _Start:
 def _start(args: EngineArgs, load: Load, max_model_len: int) -> _Start:
     trace = load.trace
     cache_dtype = trace.dtype if args.kv_cache_dtype == "auto" else args.kv_cache_dtype
-    tokens, seqs = _batch_limits(args, load.gpu, max_model_len)
+    tokens, seqs = _batch_limits(args, load, max_model_len)
     try:
         layout = cache_layout(trace.kv_layers, args.block_size, ELEMENT_BYTES[cache_dtype])
-        settings = SchedulerSettings(
-            max_model_len=max_model_len,
-            num_gpu_blocks=1,
-            max_num_batched_tokens=tokens,
-            max_num_seqs=seqs,
-            block_size=args.block_size,
-            enable_prefix_caching=args.enable_prefix_caching,
-            enable_chunked_prefill=args.enable_chunked_prefill,
-            async_scheduling=args.async_scheduling,
-            long_prefill_token_threshold=args.long_prefill_token_threshold,
-            enforce_eager=args.enforce_eager,
-            max_cudagraph_capture_size=args.max_cudagraph_capture_size,
-            group_windows=layout.group_windows,
-        )
+        chosen = dict(zip(FILLED, (max_model_len, tokens, seqs), strict=True))
+        given: dict[str, Any] = args.passed_to(SchedulerSettings) | chosen
+        settings = SchedulerSettings(**given, num_gpu_blocks=1, group_windows=layout.group_windows)
     except ValueError as error:
         raise CannotAnswer(str(error), "engine_args") from None
-    memory = memory_budget(
-        trace,
-        settings,
-        total_bytes=load.gpu.memory_bytes,
-        utilization=args.gpu_memory_utilization,
-        sampler_bytes_per_request=load.sampler_bytes_per_request,
-    )
+    memory = memory_budget(load, settings, args.gpu_memory_utilization)
     blocks = args.num_gpu_blocks_override or max(layout.num_gpu_blocks(memory.kv_cache), 1)
     return _Start(replace(settings, num_gpu_blocks=blocks), memory, layout.bytes_per_block)
 
 
-def _batch_limits(args: EngineArgs, gpu: Gpu, max_model_len: int) -> tuple[int, int]:
+def _batch_limits(args: EngineArgs, load: Load, max_model_len: int) -> tuple[int, int]:
     """max_num_batched_tokens and max_num_seqs. The engine adapts a default to what is given."""
-    seqs = args.max_num_seqs or gpu.max_num_seqs
+    seqs = args.max_num_seqs or load.gpu.max_num_seqs
     unchunked = 0 if args.enable_chunked_prefill else max_model_len
-    default_tokens = min(max(gpu.max_num_batched_tokens, unchunked), seqs * max_model_len)
+    default_tokens = min(max(load.gpu.max_num_batched_tokens, unchunked), seqs * max_model_len)
     tokens = args.max_num_batched_tokens or default_tokens
     return tokens, args.max_num_seqs or min(seqs, tokens)
 

@@ -1,0 +1,1 @@
+"""A folder for each engine: its settings, start-up, scheduler and command line."""

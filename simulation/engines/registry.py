@@ -1,0 +1,61 @@
+"""The engines that can be simulated, by name."""
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from simulation.core.settings import Settings
+from simulation.engines.args import Args
+from simulation.engines.sglang import command as sglang_command
+from simulation.engines.sglang import settings as sglang
+from simulation.engines.sglang import startup as sglang_startup
+from simulation.engines.startup import Load, Started
+from simulation.engines.vllm import command as vllm_command
+from simulation.engines.vllm import settings as vllm
+from simulation.engines.vllm import startup as vllm_startup
+
+
+class Simulated(NamedTuple):
+    args: type[Args]  # What a user may set.
+    started: Callable[[Any, Load], Started]  # Takes those. Raises CannotAnswer.
+    command: Callable[[Any, Load], list[str]]  # The words that start one replica.
+    smallest: Settings  # Enough to serve one token, and so to compile its loop.
+
+
+SIMULATED: Mapping[str, Simulated] = {
+    each.args.ENGINE.name: each
+    for each in (
+        Simulated(vllm.EngineArgs, vllm_startup.started, vllm_command.command, vllm.SMALLEST),
+        Simulated(
+            sglang.SglangArgs, sglang_startup.started, sglang_command.command, sglang.SMALLEST
+        ),
+    )
+}
+DEFAULT = next(iter(SIMULATED))
+ARGS = {name: each.args for name, each in SIMULATED.items()}
+
+
+def read_args(engine: str, given: Any) -> Args:
+    refuse_unknown(given if isinstance(given, dict) else (), [engine])
+    return ARGS[engine].model_validate(given)
+
+
+def refuse_unknown(keys: Iterable[str], engines: list[str]) -> None:
+    """Raises ValueError, with a hint, for a setting that none of these engines has."""
+    known = list(dict.fromkeys(name for engine in engines for name in ARGS[engine].model_fields))
+    for key in keys:
+        if key in known:
+            continue
+        if owner := next((each for each in ARGS.values() if key in each.model_fields), None):
+            asked = ARGS[engines[0]]
+            pairs, title = owner.ALIKE + asked.ALIKE, asked.ENGINE.title
+            alike = [b if a == key else a for a, b in pairs if key in (a, b)]
+            hint = f"{title} has {' and '.join(alike)}." if alike else f"{title} has none like it."
+            raise ValueError(
+                f"{key} is a setting of {owner.ENGINE.title}, and the engine is {title}. {hint}"
+            )
+        close = difflib.get_close_matches(key[:100].lower(), known, n=1, cutoff=0.8)
+        hint = f"Did you mean {close[0]}?" if close else f"It models {', '.join(known)}."
+        for engine in engines:
+            hint = ARGS[engine].OTHER_NAMES.get(key, hint)
+        raise ValueError(f"Dooly does not model the setting {key[:100]!r}. {hint}")

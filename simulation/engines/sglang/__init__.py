@@ -1,0 +1,1 @@
+"""SGLang, as its release 0.5.17 starts and schedules."""

@@ -1,0 +1,14 @@
+"""The command line that starts SGLang."""
+
+from simulation.engines.args import flags
+from simulation.engines.sglang.settings import SglangArgs
+from simulation.engines.startup import Load
+
+
+def command(args: SglangArgs, load: Load) -> list[str]:
+    config = load.configuration
+    main = {"model_path": config.model, "attention_backend": config.attention_backend}
+    words = ["python", "-m", "sglang.launch_server", *flags(main)]
+    if config.tensor_parallel_size > 1:
+        words.append(f"--tp-size={config.tensor_parallel_size}")
+    return words + flags(args.model_dump(exclude_defaults=True))

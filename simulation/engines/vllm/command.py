@@ -1,0 +1,18 @@
+"""The command line that starts vLLM."""
+
+from profiling.probe import text_only
+from simulation.engines.args import flags
+from simulation.engines.startup import Load
+from simulation.engines.vllm.releases import release_of
+from simulation.engines.vllm.settings import EngineArgs
+
+
+def command(args: EngineArgs, load: Load) -> list[str]:
+    config, trace = load.configuration, load.trace
+    words = ["vllm", "serve", config.model, f"--attention-backend={config.attention_backend}"]
+    if config.tensor_parallel_size > 1:
+        words.append(f"--tensor-parallel-size={config.tensor_parallel_size}")
+    if text_only.may_be_multimodal(trace.architecture, trace.model.config):
+        words += flags(text_only.engine_args(trace.model.config))
+    changed = args.model_dump(include=set(release_of(trace.engine_version).defaults))
+    return words + flags(args.model_dump(exclude_defaults=True) | changed)

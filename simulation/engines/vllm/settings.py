@@ -1,0 +1,123 @@
+"""vLLM's settings: those that a user gives, and those that its scheduler gets once it has started.
+
+A field of both classes passes from the one to the other by its name.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from profiling.latency.engines import VLLM
+from simulation.core.graphs import padding
+from simulation.core.prefixes import Prefixes
+from simulation.core.result import Result
+from simulation.core.structs import Ints
+from simulation.core.workload import Workload
+from simulation.engines.args import Args, Dtype, KvCacheDtype, Requests, Tokens
+from simulation.engines.vllm import capacity, scheduler
+from simulation.engines.vllm.graphs import capture_sizes
+
+
+class EngineArgs(Args):
+    """vLLM's own settings, under its names. Null leaves the choice to the engine."""
+
+    ENGINE = VLLM
+
+    max_model_len: Tokens | None = Field(
+        default=None, description="Default: the model's own, lowered to what the KV cache holds."
+    )
+    max_num_batched_tokens: Tokens | None = Field(
+        default=None, description="The token budget of a step. Default: the engine's, on this GPU."
+    )
+    max_num_seqs: Requests | None = Field(
+        default=None,
+        description="The most requests that run at once. Default: the engine's.",
+    )
+    max_cudagraph_capture_size: Annotated[int, Field(ge=1, le=2**16)] | None = Field(
+        default=None,
+        description="The most tokens in a CUDA graph. Default: twice max_num_seqs, up to 512.",
+    )
+    gpu_memory_utilization: float = Field(default=0.92, gt=0, le=1)
+    num_gpu_blocks_override: Annotated[int, Field(ge=1, le=2**24)] | None = None
+    block_size: int = Field(default=16, ge=16, le=1024, multiple_of=16)
+    long_prefill_token_threshold: int = Field(default=0, ge=0, le=2**24)
+    dtype: Dtype = "auto"
+    kv_cache_dtype: KvCacheDtype = "auto"
+    load_format: Literal["auto", "dummy"] = Field(
+        default="auto", description="In FP8, dummy weights are nearly all 0, and multiply faster."
+    )
+    enable_prefix_caching: bool = True
+    enable_chunked_prefill: bool = True
+    async_scheduling: bool = True
+    enforce_eager: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerSettings:
+    """One engine's settings. The defaults are those of `vllm serve` on an H100."""
+
+    idle_sleep_s: ClassVar[float] = 0.001
+
+    max_model_len: int
+    num_gpu_blocks: int
+    max_num_batched_tokens: int = 8192
+    max_num_seqs: int = 1024
+    block_size: int = 16
+    enable_prefix_caching: bool = True
+    enable_chunked_prefill: bool = True
+    async_scheduling: bool = True
+    long_prefill_token_threshold: int = 0
+    enforce_eager: bool = False
+    max_cudagraph_capture_size: int | None = None
+    # The sliding window of each KV cache group; None is full attention.
+    group_windows: tuple[int | None, ...] = (None,)
+
+    def __post_init__(self) -> None:
+        positive = "max_model_len num_gpu_blocks max_num_batched_tokens max_num_seqs block_size"
+        for name in positive.split():
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
+        if self.long_prefill_token_threshold < 0:
+            raise ValueError("long_prefill_token_threshold must not be negative.")
+        if not self.group_windows or any(w is not None and w < 2 for w in self.group_windows):
+            raise ValueError("group_windows needs a group, and each window at least 2 tokens.")
+        budget = f"max_num_batched_tokens ({self.max_num_batched_tokens})"
+        if self.max_num_batched_tokens < self.max_num_seqs:
+            raise ValueError(f"{budget} must be at least max_num_seqs ({self.max_num_seqs}).")
+        if self.max_num_batched_tokens < self.max_model_len and not self.enable_chunked_prefill:
+            raise ValueError(
+                f"Without chunked prefill, {budget} must be at least "
+                f"max_model_len ({self.max_model_len})."
+            )
+
+    @property
+    def max_in_flight_tokens(self) -> int:
+        """Tokens that can be scheduled and not yet finished: two steps' worth when async."""
+        return self.max_num_batched_tokens * (2 if self.async_scheduling else 1)
+
+    @property
+    def longest_request(self) -> int:
+        return capacity.longest_request(self)
+
+    def rejects(self, workload: Workload) -> NDArray[np.bool_]:
+        return workload.input_tokens + workload.output_tokens > self.longest_request
+
+    def graph_tables(self) -> tuple[Ints, Ints]:
+        padded = padding(capture_sizes(self))
+        return padded[padded <= self.max_num_seqs], padded  # a request's slot for each token
+
+    def reserved_tokens(self, result: Result) -> float:
+        return 0
+
+    def new_schedulers(
+        self, workload: Workload, accepted: Ints, prefixes: Prefixes, count: int
+    ) -> list[scheduler.Scheduler]:
+        return scheduler.new_schedulers(workload, self, accepted, prefixes, count)
+
+
+SMALLEST = SchedulerSettings(
+    max_model_len=2, num_gpu_blocks=2, max_num_batched_tokens=1, max_num_seqs=1
+)

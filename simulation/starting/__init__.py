@@ -1,1 +1,0 @@
-"""How each engine starts: its defaults, its memory, its refusals and its command."""
