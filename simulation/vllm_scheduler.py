@@ -119,21 +119,21 @@ class VllmScheduler:
         decision = scheduler.schedule()
         ids, scheduled = list(decision.num_scheduled_tokens), decision.num_scheduled_tokens.values()
         requests = [scheduler.requests[id_] for id_ in ids]
-        samples = [not request.is_prefill_chunk for request in requests]
+        yields = [not request.is_prefill_chunk for request in requests]
         rows = {"req_id_to_index": {id_: row for row, id_ in enumerate(ids)}}
         output = ModelRunnerOutput(
             req_ids=ids,
             **(rows if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__ else {}),
             sampled_token_ids=[
                 [self._tokens.at(int(id_), request.num_computed_tokens)] if sample else []
-                for id_, request, sample in zip(ids, requests, samples, strict=True)
+                for id_, request, sample in zip(ids, requests, yields, strict=True)
             ],
         )
         self._in_flight.append((decision, output))
 
         batch.size = size = len(ids)
         batch.tokens = decision.total_num_scheduled_tokens
-        batch.request[:size], batch.samples[:size] = [int(id_) for id_ in ids], samples
+        batch.request[:size], batch.yields[:size] = [int(id_) for id_ in ids], yields
         batch.scheduled[:size] = list(scheduled)
         batch.computed[:size] = [request.num_computed_tokens for request in requests]
         batch.computed[:size] -= batch.scheduled[:size]

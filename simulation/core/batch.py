@@ -14,10 +14,12 @@ class Batch(Struct):
     request: Ids
     computed: Ints
     scheduled: Ints
-    samples: Ints  # 1 where the row reaches the request's last token, and so yields another
+    drafts: Ints  # how many of the scheduled are guesses, which the row verifies
+    yields: Ints  # its output tokens, final after `update`: 0 for a chunk, else up to drafts + 1
     kind: int
     size: int
     tokens: int
+    num_drafts: int
     num_admitted: int  # the last rows, which came from the waiting queue
     preempted: Ints
     num_preempted: int
@@ -44,7 +46,16 @@ class Batch(Struct):
     load_ended_s: float
 
     def __init__(self, most_rows: int) -> None:
-        columns = np.zeros((4, most_rows), np.int64)
+        columns = np.zeros((5, most_rows), np.int64)
         self.request = np.zeros(most_rows, np.uint32)
-        self.computed, self.scheduled, self.samples, self.preempted = columns
+        self.computed, self.scheduled, self.drafts, self.yields, self.preempted = columns
         self.features = np.zeros(len(FEATURES))
+
+    def is_uniform_decode(self) -> bool:
+        """Whether every row runs one token of its own, and as many drafts as any other."""
+        if self.tokens != self.size + self.num_drafts:
+            return False
+        for row in range(self.size if self.num_drafts else 0):
+            if self.drafts[row] != self.drafts[0]:
+                return False
+        return True

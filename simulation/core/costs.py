@@ -51,7 +51,7 @@ class StepCosts:
     """
 
     body_ms: NDArray[np.float64]  # by padded tokens, from 0 to max_num_batched_tokens
-    head_ms: NDArray[np.float64]  # by requests, from 0 to max_num_seqs
+    head_ms: NDArray[np.float64]  # by requests plus draft tokens, from 0 to max_num_seqs or more
     attention_params: NDArray[np.float64]  # [signature, PARAMS_SIZE]
     attention_calls: NDArray[np.float64]  # [signature]
     host_ms: NDArray[np.float64]  # [phase, mode, feature]; the HTTP phases are 0 without HTTP

@@ -63,21 +63,23 @@ class FrontEnd(Struct):
 
     def _has_tokens(self, batch: Batch) -> bool:
         row = 0
-        while row < batch.size and not batch.samples[row]:
+        while row < batch.size and not batch.yields[row]:
             row += 1
         return row < batch.size
 
     def _stream(self, batch: Batch, previous_s: float, seen_s: float) -> int:
+        """A row's tokens reach their client together, so a bunch has one gap before it."""
         ledger, streams = self.ledger, self.ledger.streams
-        indices, samples = batch.request, batch.samples
+        indices, yields = batch.request, batch.yields
+        window_start, window_stop = ledger.window_start, ledger.window_stop
         tokens = in_step = finished = 0
         for row in range(batch.size):
-            if not samples[row]:
+            count = yields[row]
+            if not count:
                 continue
-            tokens += 1
             index = indices[row]
             stream = streams[index]
-            in_window = ledger.window_start <= index < ledger.window_stop
+            in_window = window_start <= index < window_stop
             if stream.last_token_s == previous_s:
                 in_step += in_window
             elif np.isnan(stream.last_token_s):
@@ -85,8 +87,12 @@ class FrontEnd(Struct):
             elif in_window:
                 ledger.gaps.record((seen_s - stream.last_token_s) * 1e3, 1)
             stream.last_token_s = seen_s
-            stream.tokens_left -= 1
-            if not stream.tokens_left:
+            if count < stream.tokens_left:
+                tokens += count
+                stream.tokens_left -= count
+            else:  # A reply may end inside a bunch.
+                tokens += stream.tokens_left
+                stream.tokens_left = 0
                 ledger.finish_s[index] = ledger.due_s[index] = seen_s
                 self.to_finish.append(index)
                 finished += 1

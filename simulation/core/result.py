@@ -81,7 +81,7 @@ class Result:
     replica: NDArray[np.int64]  # -1 if rejected
     preemptions: NDArray[np.int64]
     window: slice  # all of the requests, unless the simulation was given one
-    itl_counts: NDArray[np.int64]  # every gap between their tokens; see histogram.py
+    itl_counts: NDArray[np.int64]  # every gap between their bunches of tokens; see histogram.py
     usage_by_group: tuple[Usage, ...]
     timeline: Timeline
     peak_running: int  # in any one replica

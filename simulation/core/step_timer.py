@@ -87,9 +87,12 @@ class StepTimer(Struct):
         batch.launched_s = launch_end_s + self.core_s(batch, costs.SAMPLE)
 
         batch.attention_ms = self._attention_ms(batch)
-        body_ms, head_ms = self.body_ms[batch.padded_tokens], self.head_ms[batch.size]
+        logits = batch.size + batch.num_drafts
+        if logits >= len(self.head_ms):
+            raise ValueError("head_ms must reach a step's requests plus its draft tokens.")
+        body_ms, head_ms = self.body_ms[batch.padded_tokens], self.head_ms[logits]
         self.steps_by_tokens[batch.padded_tokens] += 1
-        self.steps_by_requests[batch.size] += 1
+        self.steps_by_requests[logits] += 1
         # The GPU cannot finish a kernel that the host has yet to launch.
         batch.gpu_start_s = max(gpu_free_s, batch.launch_s)
         body_ms *= self.throttling.slowdown(batch, body_ms + batch.attention_ms + head_ms)
@@ -114,7 +117,7 @@ class StepTimer(Struct):
 
     def _choose_graph(self, batch: Batch) -> None:
         tokens, full, piecewise = batch.tokens, self.full_sizes, self.piecewise_sizes
-        if batch.kind != PREFILL and 0 < tokens < len(full) and tokens == batch.size:
+        if batch.kind != PREFILL and 0 < tokens < len(full) and batch.is_uniform_decode():
             batch.mode, batch.padded_tokens = costs.FULL, full[tokens]
         elif batch.kind != DECODE and tokens < len(piecewise) and piecewise[tokens]:
             batch.mode, batch.padded_tokens = costs.PIECEWISE, piecewise[tokens]

@@ -84,7 +84,7 @@ class Admission(Struct):
         left = request.prompt + request.sampled - request.computed
         tokens = min(left, self.chunk_left)
         batch.request[row], batch.computed[row] = index, request.computed
-        batch.scheduled[row], batch.samples[row] = tokens, tokens == left
+        batch.scheduled[row], batch.yields[row] = tokens, tokens == left
         batch.size += 1
         batch.tokens += tokens
         paged = self.cache.paged(tokens)

@@ -91,12 +91,12 @@ class SglangScheduler(Struct):
     def update(self, batch: Batch) -> None:
         """A row whose request has since finished or been retracted loses its token."""
         requests, cache = self.requests, self.cache
-        indices, samples, prefilled = batch.request, batch.samples, batch.kind == PREFILL
+        indices, yields, prefilled = batch.request, batch.yields, batch.kind == PREFILL
         for row in range(batch.size):
             index = indices[row]
             request = requests[index]
-            if request.node == NO_NODE or not samples[row]:
-                samples[row] = 0
+            if request.node == NO_NODE or not yields[row]:
+                yields[row] = 0
                 continue
             request.sampled += 1
             if request.sampled == request.wanted:
@@ -156,7 +156,7 @@ class SglangScheduler(Struct):
             self.running[self.num_running + row] = index = batch.request[row]
             self.requests[index].computed = end = batch.computed[row] + batch.scheduled[row]
             cache.free -= cache.paged(end) - cache.paged(batch.computed[row])
-            if not batch.samples[row]:
+            if not batch.yields[row]:
                 self.chunked = index
 
     def _decode(self, batch: Batch) -> None:
@@ -176,7 +176,7 @@ class SglangScheduler(Struct):
         for row in range(size):
             request = requests[running[row]]
             batch.request[row], batch.computed[row] = running[row], request.computed
-            batch.scheduled[row] = batch.samples[row] = 1
+            batch.scheduled[row] = batch.yields[row] = 1
             request.computed += 1
 
     def _decode_tokens(self) -> int:

@@ -62,12 +62,12 @@ class Scheduler(Struct):
 
     def update(self, batch: Batch) -> None:
         requests, cache, block_size = self.requests, self.cache, self.cache.block_size
-        indices, scheduled, samples = batch.request, batch.scheduled, batch.samples
+        indices, scheduled, yields = batch.request, batch.scheduled, batch.yields
         for row in range(batch.size):
             index = indices[row]
             request = requests[index]
             request.in_flight -= scheduled[row]
-            if not samples[row]:
+            if not yields[row]:
                 continue
             request.num_tokens += 1
             request.placeholders -= 1
@@ -142,12 +142,12 @@ class Scheduler(Struct):
     def _write_row(self, batch: Batch, row: int, index: int, new_tokens: int) -> None:
         request = self.requests[index]
         computed = request.computed
-        samples = computed + new_tokens == request.num_tokens + request.placeholders
+        yields = computed + new_tokens == request.num_tokens + request.placeholders
         batch.request[row], batch.computed[row] = index, computed
-        batch.scheduled[row], batch.samples[row] = new_tokens, samples
+        batch.scheduled[row], batch.yields[row] = new_tokens, yields
         request.computed = computed + new_tokens
         request.in_flight += new_tokens
-        request.placeholders += samples
+        request.placeholders += yields
 
     def _finish(self, index: int) -> None:
         request, running = self.requests[index], self.running
