@@ -8,22 +8,18 @@ from dataclasses import dataclass, replace
 from profiling.costs.collectives import check_world_size
 from profiling.costs.configuration import Configuration
 from profiling.costs.coverage import coverage_of
-from profiling.costs.engines import SGLANG, VLLM
+from profiling.costs.engines import VLLM
 from profiling.costs.errors import CannotAnswer
 from profiling.costs.records import Gpu, Trace
 from profiling.costs.store import Store
 from simulation.config import Config
-from simulation.core.capacity import longest_request
 from simulation.core.costs import StepCosts
 from simulation.core.settings import Settings
 from simulation.costing import Costing, costing_for, with_default_backend
-from simulation.memory import MemoryBudget
-from simulation.starting import sglang, vllm
-from simulation.starting.started import ELEMENT_BYTES, Load, Started
+from simulation.engines.registry import SIMULATED
+from simulation.engines.startup import ELEMENT_BYTES, Load, MemoryBudget, Started
 
 __all__ = ["ELEMENT_BYTES", "Deployment", "Launch", "launch", "profiled_configuration", "resolve"]
-
-_RULES = {VLLM.name: vllm, SGLANG.name: sglang}
 
 
 @dataclass(frozen=True)
@@ -68,12 +64,14 @@ class Deployment:
         words = f"{engine.setting('max_model_len')} is {settings.max_model_len:,}"
         if engine == VLLM:
             return words
-        return f"{words}, and {engine.title} serves up to {longest_request(settings):,} tokens"
+        return f"{words}, and {engine.title} serves up to {settings.longest_request:,} tokens"
 
     @property
     def launch_command(self) -> str:
         """The command that starts one replica."""
-        return shlex.join(_RULES[self.config.engine].command(self.config, self.trace))
+        named = replace(self.costing.configuration, model=self.config.model)
+        load = Load(named, self.trace, self.gpu)
+        return shlex.join(SIMULATED[self.config.engine].command(self.config.engine_args, load))
 
 
 def profiled_configuration(config: Config, store: Store | None = None) -> Configuration:
@@ -119,7 +117,7 @@ def launch(config: Config) -> Launch:
 
 
 def _start(config: Config, load: Load) -> tuple[Config, Started]:
-    start = _RULES[config.engine].started(config.engine_args, load)
+    start = SIMULATED[config.engine].started(config.engine_args, load)
     filled = {
         "engine_version": load.trace.engine_version,
         "attention_backend": load.configuration.attention_backend,

@@ -16,7 +16,6 @@ from profiling.costs.sampling import AUTO
 from profiling.costs.store import Store
 from profiling.costs.stores import BundleStore
 from simulation.config import Config
-from simulation.core.graphs import graph_tables
 from simulation.costing import NOTABLE_SHARE, with_default_backend
 from simulation.deployment import resolve
 
@@ -68,7 +67,7 @@ class StepModel:
         stages = ("body", "head", *CORE_STAGES)
         self._parts = [part for part in self._costing.parts() if part.operation.stage in stages]
         self._is_sglang = wanted.engine == SGLANG.name
-        self._full, self._piecewise = graph_tables(deployment.settings)
+        self._full, self._piecewise = deployment.settings.graph_tables()
 
     def step(self, batch: Sequence[tuple[int, int]]) -> Step:
         """`batch` has a pair for each request: its tokens already cached, and those it runs now."""

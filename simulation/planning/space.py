@@ -10,7 +10,7 @@ from profiling.costs.engines import ENGINES, VLLM
 from profiling.costs.errors import CannotAnswer
 from profiling.costs.store import Store
 from simulation.config import Config
-from simulation.engine_args import ARGS, refuse_unknown
+from simulation.engines.registry import ARGS, refuse_unknown
 from simulation.inputs import BadInput
 from simulation.planning.spec import SelectionSpec
 

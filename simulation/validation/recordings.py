@@ -15,7 +15,7 @@ from profiling.costs.engines import VLLM
 from profiling.latency.models import Gpu
 from simulation.config import Config, EngineArgs
 from simulation.core.workload import Workload
-from simulation.engine_args import ARGS
+from simulation.engines.registry import ARGS
 from simulation.inputs import BadInput
 from simulation.traffic.readers import bench
 from simulation.validation import formats
