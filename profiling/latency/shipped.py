@@ -4,6 +4,7 @@ import csv
 import hashlib
 import json
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,20 +27,23 @@ def load(folder: Path | None = None) -> None:
     folder = folder or DATA
     models = [*folder.glob("models.jsonl.xz"), *sorted(folder.glob("models-*.jsonl.xz"))]
     measurements = sorted(folder.glob("measurements/*.jsonl.xz"))
-    _when_changed("gpus", formats.digest(GPUS), load_gpus)
-    _when_changed("models", _digest(models), lambda: _load_models(models))
-    _when_changed("traces", formats.digest([trace_upgrades.VERSION, VARIANTS]), _upgrade_traces)
+    when_changed = partial(_when_changed, dict(Stamp.objects.values_list("name", "value")))
+    when_changed("gpus", formats.digest(GPUS), load_gpus)
+    when_changed("models", _digest(models), lambda: _load_models(models))
+    when_changed("traces", formats.digest([trace_upgrades.VERSION, VARIANTS]), _upgrade_traces)
     sampling = [*folder.glob("sampling.csv")]
-    _when_changed("sampling", _digest(models + sampling), lambda: _load_sampling(sampling))
-    _when_changed("measurements", _digest(measurements), lambda: _load_measurements(measurements))
+    when_changed("sampling", _digest(models + sampling), lambda: _load_sampling(sampling))
+    when_changed("measurements", _digest(measurements), lambda: _load_measurements(measurements))
 
 
 def _digest(paths: list[Path]) -> str:
     return formats.digest([hashlib.sha256(path.read_bytes()).hexdigest() for path in paths])
 
 
-def _when_changed(name: str, digest: str, load_part: Callable[[], None]) -> None:
-    if Stamp.read(name) == digest:
+def _when_changed(
+    loaded: dict[str, str], name: str, digest: str, load_part: Callable[[], None]
+) -> None:
+    if loaded.get(name) == digest:
         return
     with transaction.atomic():
         # Written first, so that a second process waits here and then finds the rows in place.
