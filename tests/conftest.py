@@ -44,7 +44,7 @@ def shared() -> Path:
 def vllm_variables():
     import huggingface_hub.constants  # noqa: F401 (it reads HF_HUB_OFFLINE once, for all tests)
 
-    from profiling.probe.vllm_adapter import environment
+    from profiling.probe.engines.vllm import environment
 
     with patch.dict(os.environ):
         before = set(os.environ.items())

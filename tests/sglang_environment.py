@@ -11,7 +11,7 @@ PYTHON = Path(os.environ.get("TEST_SGLANG_PYTHON", ROOT / ".venv-sglang/bin/pyth
 _CALL = """
 import json, pkgutil, sys
 from profiling.probe.lines import take_stdout, write_line
-from profiling.probe.sglang_adapter.environment import prepare
+from profiling.probe.engines.sglang.environment import prepare
 out = take_stdout()
 prepare()
 write_line(pkgutil.resolve_name(sys.argv[1])(*json.load(sys.stdin)), out)

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from profiling.costs.errors import BadData
-from profiling.probe.batches import reach
-from profiling.probe.curves import ALIGNED_TO
+from profiling.probe.sweeps.batches import reach
+from profiling.probe.sweeps.curves import ALIGNED_TO
 
 FORMAT_VERSION = 1
 HASH_VERSION = 1

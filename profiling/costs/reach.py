@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from profiling.probe import batches
+from profiling.probe.sweeps import batches
 
 At = Mapping[str, Any]
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from profiling.probe import engines, provenance, shares
 from profiling.probe.errors import ProbeError
-from profiling.probe.worker import failed
+from profiling.probe.results import failed
 
 Json = dict[str, Any]
 

@@ -20,8 +20,8 @@ from typing import Any
 
 from profiling.probe.engines import Adapter
 from profiling.probe.errors import ProbeError, describe_error
+from profiling.probe.results import failed, measured
 from profiling.probe.turns import Turns
-from profiling.probe.worker import failed, measured
 
 Json = dict[str, Any]
 
@@ -113,7 +113,7 @@ def measure(share: Json, turns: Turns) -> Iterator[Json]:
 def _play(folder: Path, rank: int, world_size: int) -> None:
     import torch.distributed as dist
 
-    from profiling.probe.collective_bench import CollectiveBench
+    from profiling.probe.sweeps.collective_bench import CollectiveBench
 
     def report(name: object, data: Any) -> None:
         dist.barrier(group.cpu_group)  # No rank has failed so far.

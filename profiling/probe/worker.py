@@ -15,40 +15,21 @@ from typing import TYPE_CHECKING, Any
 from profiling.probe.engines import Adapter
 from profiling.probe.errors import ProbeError, describe_error
 from profiling.probe.lines import take_stdout, write_line
+from profiling.probe.results import failed, measured
 from profiling.probe.turns import Turns
 
 if TYPE_CHECKING:
-    from profiling.probe.bench import Bench, Sweep
+    from profiling.probe.sweeps.bench import Bench
 
 Json = dict[str, Any]
-
-
-def failed(task: Json, error: str) -> Json:
-    return {"type": "failed", **_about(task), "error": error}
-
-
-def _about(task: Json) -> Json:
-    return {key: task[key] for key in ("signature", "model", "settings") if key in task}
-
-
-def measured(task: Json, sweep: Sweep, seconds: float, kernels: list[str]) -> Json:
-    return {
-        "type": "measured",
-        **_about(task),
-        "limits": sweep.limits,
-        "gpu_seconds": round(seconds, 3),
-        "kernels": sorted(set(kernels)),
-        "facts": sweep.facts,
-        "points": sweep.points,
-    }
 
 
 @contextmanager
 def _bench(task: Json, share: Json) -> Iterator[Bench]:
     import torch
 
-    from profiling.probe.load_bench import LoadBench
-    from profiling.probe.program_bench import ProgramBench
+    from profiling.probe.sweeps.load_bench import LoadBench
+    from profiling.probe.sweeps.program_bench import ProgramBench
 
     with torch.no_grad():
         if task["recipe"]["kind"] == "load":
@@ -77,7 +58,7 @@ def _clean_up() -> None:
     """Free the GPU's memory. After a CUDA fault this raises, and the process ends."""
     import torch
 
-    from profiling.probe import timing
+    from profiling.probe.sweeps import timing
 
     gc.collect()
     timing.release_memory()

@@ -9,7 +9,7 @@ from profiling.latency import shipped
 from profiling.latency.curation import changes
 from profiling.latency.models import Measurement, Run, ServedModel
 from profiling.latency.planner import make_plan
-from profiling.probe.batches import reach
+from profiling.probe.sweeps.batches import reach
 from profiling.runner import dispatch, jobs
 from simulation.config import Config
 from simulation.costing import availability

@@ -4,8 +4,8 @@ import json
 import sys
 from pathlib import Path
 
-from profiling.probe.vllm_adapter import environment
-from profiling.probe.vllm_adapter.engine_operations import engine_operations
+from profiling.probe.engines.vllm import environment
+from profiling.probe.tracing.engine_operations import engine_operations
 from tests.probe.configs import TINY
 
 REQUEST = {"input_tokens": 100, "output_tokens": 3, "prefix_id": 1, "prefix_tokens": 64}
@@ -13,7 +13,8 @@ REQUEST = {"input_tokens": 100, "output_tokens": 3, "prefix_id": 1, "prefix_toke
 
 def main(folder):
     environment.prepare()
-    from profiling.probe.vllm_adapter import host_bench, recording
+    from profiling.probe.engines.vllm import host_bench
+    from profiling.probe.serving import recording
 
     chosen = {"enforce_eager": False, "dtype": "bfloat16"}
     operations = engine_operations(

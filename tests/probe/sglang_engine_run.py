@@ -12,9 +12,9 @@ from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
-from profiling.probe.driver import load_driver
+from profiling.probe.engines.sglang import environment
 from profiling.probe.errors import ProbeError
-from profiling.probe.sglang_adapter import environment
+from profiling.probe.tracing.driver import load_driver
 from tests.probe.configs import TINY
 
 LAUNCH_S, EVENT_MS, LARGEST_GRAPH, FATAL_LENGTH = 0.002, 0.01, 256, 1913
@@ -64,9 +64,9 @@ def pretend_in_the_scheduler():
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.models.llama import LlamaForCausalLM
 
-    from profiling.probe import timing
+    from profiling.probe.engines.sglang import stopwatch
     from profiling.probe.serving import marks
-    from profiling.probe.sglang_adapter import stopwatch
+    from profiling.probe.sweeps import timing
 
     def forward(model, tokens, positions, batch, **_):
         assert batch.seq_lens[0] != FATAL_LENGTH, "a made-up fault"
@@ -100,8 +100,8 @@ def failure(session, input_tokens, output_tokens):
 def main(folder):
     import psutil
 
+    from profiling.probe.engines.sglang import host_bench
     from profiling.probe.serving import recording
-    from profiling.probe.sglang_adapter import host_bench
 
     chosen = {"enforce_eager": True, "dtype": "bfloat16"}
     phases, limits = [*PHASES.split(), "bookkeeping"], {"context": 2048, "requests": 64}

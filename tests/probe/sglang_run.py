@@ -9,10 +9,11 @@ from unittest.mock import patch
 
 import torch
 
-from profiling.probe import attention_sweep, program
 from profiling.probe.engines import Adapter
+from profiling.probe.engines.sglang import operators
 from profiling.probe.errors import ProbeError
-from profiling.probe.sglang_adapter import operators
+from profiling.probe.sweeps import attention_sweep
+from profiling.probe.tracing import program
 from tests.probe.configs import TINY
 from tests.probe.sglang_stand_ins import attend, standing_in
 

@@ -10,9 +10,10 @@ import pytest
 import torch
 
 from profiling.costs import formats
-from profiling.probe import collective_bench, ranks, shares
-from profiling.probe.collective_bench import CollectiveBench
+from profiling.probe import ranks, shares
 from profiling.probe.errors import ProbeError
+from profiling.probe.sweeps import collective_bench
+from profiling.probe.sweeps.collective_bench import CollectiveBench
 from profiling.probe.turns import Turns
 from tests.probe.test_command import probe, write
 

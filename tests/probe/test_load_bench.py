@@ -1,6 +1,6 @@
 import pytest
 
-from profiling.probe import load_bench, timing
+from profiling.probe.sweeps import load_bench, timing
 
 
 def test_a_sample_that_spans_two_stages_counts_in_both():

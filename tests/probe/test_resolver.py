@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from profiling.probe import program, signing, tracer
 from profiling.probe.errors import ProbeError
-from profiling.probe.labels import both
-from profiling.probe.resolver import resolve
+from profiling.probe.tracing import program, signing, tracer
+from profiling.probe.tracing.labels import both
+from profiling.probe.tracing.resolver import resolve
 
 CPU = torch.device("cpu")
 STATE = {}

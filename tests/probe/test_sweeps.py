@@ -3,8 +3,9 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from profiling.probe import batches, curves, shares
-from profiling.probe.bench import CurveBench
+from profiling.probe import shares
+from profiling.probe.sweeps import batches, curves
+from profiling.probe.sweeps.bench import CurveBench
 
 LIMITS = {"tokens": 16384, "requests": 1024, "context": 131072}
 

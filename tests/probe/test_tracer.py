@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from profiling.probe import tracer
 from profiling.probe.errors import ProbeError
-from profiling.probe.labels import evaluate, label
+from profiling.probe.tracing import tracer
+from profiling.probe.tracing.labels import evaluate, label
 from tests.probe.configs import LLAMA
 
 
@@ -51,7 +51,7 @@ def test_a_size_of_one_is_refused_because_it_would_become_a_constant():
 
 @pytest.fixture(scope="module")
 def labels_at(vllm):
-    from profiling.probe.vllm_adapter.tracing import trace_pass, traceable
+    from profiling.probe.engines.vllm.tracing import trace_pass, traceable
 
     with traceable(LLAMA) as (_, model):
 

@@ -4,15 +4,15 @@ import pytest
 import torch
 
 from profiling.costs import formats
-from profiling.probe import program
 from profiling.probe.errors import ProbeError
-from profiling.probe.labels import both
+from profiling.probe.tracing import program
+from profiling.probe.tracing.labels import both
 from tests.probe.configs import MIXTRAL, TINY
 
 
 @pytest.fixture(scope="module")
 def trace(vllm):
-    from profiling.probe.vllm_adapter.tracing import trace_model
+    from profiling.probe.engines.vllm.tracing import trace_model
 
     return trace_model
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from profiling.probe import plans
+from profiling.probe.engines.vllm.environment import engine_version
 from profiling.probe.errors import ProbeError
 from profiling.probe.versions import TRY_VARIABLE
-from profiling.probe.vllm_adapter.environment import engine_version
 from tests.latency.made_up import trace
 from tests.releases import check, traces
 
@@ -44,7 +44,7 @@ def test_another_release_is_refused_unless_it_is_the_one_on_trial(install, monke
 
 
 def test_vllm_imported_before_the_set_up_is_refused():
-    script = "import vllm; from profiling.probe.vllm_adapter.environment import prepare; prepare()"
+    script = "import vllm; from profiling.probe.engines.vllm.environment import prepare; prepare()"
     command = ["env", "CUDA_VISIBLE_DEVICES=", sys.executable, "-c", script]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert "vLLM was imported before the probe was set up" in done.stderr

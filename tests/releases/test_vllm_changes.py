@@ -39,7 +39,7 @@ def test_the_first_to_share_a_prefix_behind_a_window_misses_it_only_in_later_rel
 
 @pytest.fixture(scope="module")
 def served(vllm):
-    from profiling.probe.vllm_adapter.model import configured
+    from profiling.probe.engines.vllm.model import configured
 
     with configured(TINY) as settings:
         return settings

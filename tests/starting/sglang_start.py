@@ -12,7 +12,7 @@ from sglang.srt.layers.attention import attention_registry
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils import common
 
-from profiling.probe.sglang_adapter import environment
+from profiling.probe.engines.sglang import environment
 
 PARSER = argparse.ArgumentParser()
 ServerArgs.add_cli_args(PARSER)

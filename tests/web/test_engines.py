@@ -19,7 +19,7 @@ from tests.web.bodies import COMPARISONS, SIMULATIONS, comparison, config, simul
 
 PARSE_WITH_SGLANG = """
 import argparse, json, sys
-from profiling.probe.sglang_adapter.environment import prepare
+from profiling.probe.engines.sglang.environment import prepare
 prepare()
 from sglang.srt.server_args import ServerArgs
 parser = argparse.ArgumentParser(allow_abbrev=False)

@@ -16,13 +16,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 
-from profiling.probe import timing
-from profiling.probe.bench import Json, Sweep
 from profiling.probe.samplers import GREEDY, SAMPLERS
 from profiling.probe.serving import host_points
 from profiling.probe.serving.host_points import delivery_samples, points
 from profiling.probe.serving.http_bench import HttpBench
 from profiling.probe.serving.session import Served, Session
+from profiling.probe.sweeps import timing
+from profiling.probe.sweeps.bench import Json, Sweep
 
 CONTEXT = 8192
 STALL_MS = 12.0

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any
 
-from profiling.probe import timing
+from profiling.probe.sweeps import timing
 
 if TYPE_CHECKING:
     from profiling.probe.serving.session import Served

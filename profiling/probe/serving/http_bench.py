@@ -71,7 +71,7 @@ class HttpBench(ABC):
 
         bodies = json.dumps([body(each) | self._naming(n) for n, each in enumerate(requests)])
         client = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "profiling.probe.http_client"),
+            *(sys.executable, "-m", "profiling.probe.serving.http_client"),
             *(str(self.port), str(concurrency)),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from profiling.probe import timing
+from profiling.probe.sweeps import timing
 
 Json = dict[str, Any]
 

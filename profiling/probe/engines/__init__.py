@@ -1,0 +1,89 @@
+"""The probe's boundary: what it asks of an engine, and which Python has that engine."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from profiling.probe.errors import ProbeError
+
+if TYPE_CHECKING:
+    from profiling.probe.sweeps.bench import Bench
+    from profiling.probe.sweeps.collective_bench import Communicator
+
+Json = dict[str, Any]
+
+NAMES = ("vllm", "sglang")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """The package `engines.NAME`. Each part is imported on first use, since engines load slowly."""
+
+    name: str
+
+    def __post_init__(self) -> None:
+        if self.name not in NAMES:
+            raise ProbeError(f"there is no engine {self.name!r}; choose {' or '.join(NAMES)}")
+
+    def _part(self, module: str) -> Any:
+        return importlib.import_module(f"{__name__}.{self.name}.{module}")
+
+    def version(self, measuring: bool = False) -> str:
+        """The installed version. One that the adapter does not support is refused."""
+        return str(self._part("environment").VERSIONS.installed(measuring=measuring))
+
+    def prepare(self) -> None:
+        """Let this process import the engine, with or without a GPU."""
+        self._part("environment").prepare()
+
+    def trace(self, config: Json, **settings: Any) -> Json:
+        """The settings are `tensor_parallel_size`, `enforce_eager` and `dtype`."""
+        self.prepare()
+        return dict(self._part("tracing").trace_model(config, **settings))
+
+    def bench_for(self, task: Json, config: Json) -> AbstractContextManager[Bench]:
+        """One signature, set up to run."""
+        return self._part("benches").bench_for(task, config)
+
+    def host_bench(self, tasks: list[Json], config: Json) -> AbstractContextManager[Any]:
+        """A running engine, with `warm_up()`, and `sweeps()` that gives one for each task."""
+        return self._part("benches").host_bench(tasks, config)
+
+    def communicator(self, rank: int, world_size: int, init_method: str) -> Communicator:
+        """Join this process to a tensor-parallel group. An adapter need not offer that."""
+        if find_spec(f"{__name__}.{self.name}.communicator") is None:
+            raise ProbeError(f"the probe cannot measure the collectives of {self.name}")
+        return self._part("communicator").Communicator(rank, world_size, init_method)
+
+    def record(self, spec: Json, out: Path) -> None:
+        self.prepare()
+        self._part("recording").record(spec, out)
+
+
+def python_variable(engine: str) -> str:
+    return f"DOOLY_{engine.upper()}_PYTHON"
+
+
+def is_offered(engine: str) -> bool:
+    """Whether this host names a Python for the engine, or has it in the running one."""
+    return bool(os.environ.get(python_variable(engine))) or find_spec(engine) is not None
+
+
+def python_path() -> str:
+    """The PYTHONPATH by which a child process finds the probe."""
+    folders = [str(Path(__file__).parents[1] / "alone"), os.environ.get("PYTHONPATH")]
+    return os.pathsep.join(filter(None, folders))
+
+
+def probe_command(engine: str) -> list[str]:
+    """Starts the probe in the engine's environment, which need not have Dooly installed."""
+    python = os.environ.get(python_variable(engine))
+    start = ["env", f"PYTHONPATH={python_path()}", python] if python else [sys.executable]
+    return [*start, "-m", "profiling.probe"]

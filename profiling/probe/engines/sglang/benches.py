@@ -1,0 +1,66 @@
+"""Sets up what a signature needs of SGLang in order to run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from profiling.probe.engines.sglang import environment, operators
+from profiling.probe.errors import ProbeError
+from profiling.probe.sweeps.bench import Bench, Json
+from profiling.probe.sweeps.program_bench import ProgramBench
+
+
+@contextmanager
+def _attention(task: Json, config: Json) -> Iterator[Bench]:
+    from profiling.probe.engines.sglang.attention_bench import AttentionBench
+    from profiling.probe.engines.sglang.settings import configured
+
+    attrs, limits = task["signature"]["attrs"], task["limits"]
+    wanted = {
+        "attention_backend": attrs["attention_backend"],
+        "kv_cache_dtype": "fp8_e4m3" if attrs["kv_cache_dtype"] == "fp8" else "auto",
+        "page_size": attrs["block_size"],
+    }
+    # One signature serves runs with and without graphs, so the sweep covers both.
+    chosen = {**task["recipe"]["engine_args"], "enforce_eager": False, **wanted}
+    with configured(config, **chosen) as (settings, model_config):
+        for name, value in wanted.items():
+            if (found := getattr(settings, name)) != value:
+                raise ProbeError(f"SGLang chose {name} {found} in place of {value}")
+        model_config.context_len = limits["context"]
+        yield AttentionBench(task, settings, model_config)
+
+
+@contextmanager
+def _sampler(task: Json, config: Json) -> Iterator[Bench]:
+    from profiling.probe.engines.sglang.sampler_bench import SamplerBench
+    from profiling.probe.engines.sglang.settings import configured
+
+    with configured(config, **task["recipe"]["engine_args"]):
+        yield SamplerBench(task)
+
+
+@contextmanager
+def bench_for(task: Json, config: Json) -> Iterator[Bench]:
+    environment.prepare()
+    match task["recipe"]["kind"]:
+        case "program":
+            operators.register()
+            yield ProgramBench(task)
+        case "attention":
+            with _attention(task, config) as bench:
+                yield bench
+        case "sampler":
+            with _sampler(task, config) as bench:
+                yield bench
+        case kind:
+            raise ProbeError(f"on SGLang the probe cannot measure a {kind}")
+
+
+def host_bench(tasks: list[Json], config: Json) -> AbstractContextManager[Any]:
+    environment.prepare()
+    from profiling.probe.engines.sglang.host_bench import running
+
+    return running(tasks, config)

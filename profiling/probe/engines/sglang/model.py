@@ -1,0 +1,142 @@
+"""Builds SGLang's own model with no weights, and traces one step of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.configs.model_config import AttentionArch, ModelConfig
+from sglang.srt.distributed import parallel_state
+from sglang.srt.distributed.device_communicators.triton_symm_mem_ag import MultimemAllGatherer
+from sglang.srt.layers.logits_processor import LogitsProcessor
+from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.layers.rotary_embedding.factory import _ROPE_DICT
+from sglang.srt.model_executor.forward_batch_info import (
+    CaptureHiddenMode,
+    ForwardBatch,
+    ForwardMode,
+)
+from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.model_loader.loader import _initialize_model
+from sglang.srt.model_loader.utils import get_model_architecture, set_default_torch_dtype
+from sglang.srt.runtime_context import get_parallel
+
+from profiling.probe.engines.sglang import environment, operators
+from profiling.probe.errors import ProbeError
+from profiling.probe.tracing import tracer
+from profiling.probe.tracing.graph import Graph
+
+META = torch.device("meta")
+
+
+def _check_supported(model_config: ModelConfig) -> None:
+    text = model_config.hf_text_config.to_dict()
+    if model_config.quantization:
+        raise ProbeError(f"{model_config.quantization} weights are not supported on SGLang")
+    if model_config.attention_arch != AttentionArch.MHA or model_config.is_hybrid_swa:
+        raise ProbeError("on SGLang the probe cannot build this model's kind of cache")
+    if (heads := model_config.num_attention_heads) % (size := get_parallel().tp_size):
+        raise ProbeError(f"{heads} attention heads cannot be split over {size} GPUs")
+    if any(text.get(name) for name in ("linear_num_key_heads", "mamba_num_heads")):
+        raise ProbeError("on SGLang the probe cannot build the state of recurrent layers")
+
+
+def without_weights(model_config: ModelConfig) -> torch.nn.Module:
+    _check_supported(model_config)
+    if get_model_architecture(model_config)[0].__name__.startswith("Transformers"):
+        raise ProbeError(
+            f"SGLang has no code of its own for {model_config.hf_config.architectures}"
+        )
+    _ROPE_DICT.clear()  # SGLang shares these between models.
+    with (
+        set_default_torch_dtype(model_config.dtype),
+        patch.object(torch.cuda, "Stream", lambda *_, **__: None),
+        META,
+    ):
+        model: torch.nn.Module = _initialize_model(model_config, LoadConfig(load_format="dummy"))
+    if any(isinstance(module, FusedMoE) for module in model.modules()):
+        raise ProbeError("mixtures of experts are not supported on SGLang")
+    return model.eval()
+
+
+def _attend(
+    q: Any, k: Any, v: Any, layer: RadixAttention, batch: Any, stores: bool, **extra: Any
+) -> torch.Tensor:
+    if k is None or not stores or extra:
+        raise ProbeError("this model's attention takes arguments that the probe cannot supply")
+    out = q.new_empty(k.shape[0], layer.tp_q_head_num * layer.v_head_dim)
+    torch.ops.sglang.unified_attention_with_output(q, k, v, out, True, layer.layer_id)
+    return out
+
+
+def _gather_logits(_: Any, logits: torch.Tensor) -> torch.Tensor:
+    """Over NVLink every rank writes its columns into place, and no copy follows."""
+    group = parallel_state.get_tp_group()
+    whole = logits.new_empty(logits.shape[0], logits.shape[1] * group.world_size)
+    group.all_gather_into_tensor(whole, logits)
+    return whole
+
+
+@contextmanager
+def _as_if_on_a_gpu() -> Iterator[None]:
+    real = torch._C.TensorBase.is_cuda.__get__
+    is_cuda = property(environment.for_the_engine(True, lambda tensor: real(tensor)))
+    make_tensor = torch.tensor
+
+    def tensor(data: Any, **options: Any) -> Any:
+        """A lone number on the host reaches a kernel as an argument."""
+        is_number = isinstance(data, float) and "device" not in options
+        return data if is_number else make_tensor(data, **options)
+
+    def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        """Torch's own way to `bmm` reads the sizes as numbers, which would lose their labels."""
+        are_batches = left.dim() == right.dim() == 3 and left.shape[0] == right.shape[0]
+        return torch.bmm(left, right) if are_batches else torch.matmul(left, right)
+
+    with (
+        patch.object(torch.Tensor, "__matmul__", product),
+        patch.object(torch, "tensor", tensor),
+        patch.object(torch, "autocast", lambda *_, **__: nullcontext()),  # only ever turned off
+        operators.in_place_of_kernels(),
+        forward_context(ForwardContext(SimpleNamespace(forward=_attend))),
+        patch.object(MultimemAllGatherer, "__call__", _gather_logits),
+        patch.object(torch.Tensor, "is_cuda", is_cuda),
+    ):
+        yield
+
+
+def trace_pass(model: Any) -> Graph:
+    """Trace a decode step, but with the head's requests told apart from the body's tokens."""
+    [head] = (module for module in model.modules() if isinstance(module, LogitsProcessor))
+
+    def run(tokens: int, requests: int, begin_head: Callable[[], None]) -> Any:
+        def integers(size: int) -> torch.Tensor:
+            return torch.empty(size, dtype=torch.int64, device=META)
+
+        def enter_head(_: Any, args: Any) -> Any:
+            begin_head()
+            input_ids, hidden_states, *rest = args
+            return input_ids, hidden_states.new_empty(requests, hidden_states.shape[1]), *rest
+
+        batch = ForwardBatch(
+            forward_mode=ForwardMode.DECODE,
+            batch_size=requests,
+            input_ids=integers(tokens),
+            positions=integers(tokens),
+            out_cache_loc=integers(tokens),
+            req_pool_indices=integers(requests),
+            seq_lens=integers(requests),
+            seq_lens_sum=tokens,
+            capture_hidden_mode=CaptureHiddenMode.NULL,
+        )
+        with head.register_forward_pre_hook(enter_head):
+            return model.forward(batch.input_ids, batch.positions, batch).next_token_logits
+
+    with _as_if_on_a_gpu():
+        return tracer.trace(model, run)

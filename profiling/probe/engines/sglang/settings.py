@@ -1,0 +1,63 @@
+"""Enters the state that SGLang's layers read from globals: its settings and its process groups."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from sglang.srt import runtime_context
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.distributed import parallel_state
+from sglang.srt.layers.dp_attention import initialize_dp_attention
+from sglang.srt.server_args import ServerArgs, set_global_server_args_for_scheduler
+
+from profiling.probe.configs import Config, model_folder
+from profiling.probe.tracing.fake_groups import making_fake_groups
+
+
+@contextmanager
+def _rank_zero(world_size: int) -> Iterator[None]:
+    coordinator = parallel_state.GroupCoordinator
+
+    def unconnected(**options: Any) -> Any:
+        return coordinator(**options | {name: False for name in options if name.startswith("use_")})
+
+    try:
+        with (
+            making_fake_groups(world_size),
+            patch.object(parallel_state, "GroupCoordinator", unconnected),
+            patch.object(parallel_state, "is_cuda_alike", lambda: False),
+        ):
+            parallel_state.init_distributed_environment(world_size, 0, "unused", 0, "fake")
+            parallel_state.initialize_model_parallel(world_size, backend="fake")
+        yield
+    finally:
+        parallel_state.destroy_model_parallel()
+        parallel_state.destroy_distributed_environment()
+
+
+@contextmanager
+def configured(
+    config: Config, tensor_parallel_size: int = 1, enforce_eager: bool = False, **server_args: Any
+) -> Iterator[tuple[ServerArgs, ModelConfig]]:
+    """What `sglang.launch_server` would choose. `enforce_eager` turns off both kinds of graph."""
+    with ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ))  # Some settings are left in variables.
+        stack.callback(runtime_context.reset_context)
+        settings = ServerArgs(
+            model_path=stack.enter_context(model_folder(config)),
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            tp_size=tensor_parallel_size,
+            disable_prefill_cuda_graph=enforce_eager,
+            disable_decode_cuda_graph=enforce_eager,
+            **server_args,
+        )
+        set_global_server_args_for_scheduler(settings)
+        model_config = ModelConfig.from_server_args(settings)
+        stack.enter_context(_rank_zero(tensor_parallel_size))
+        initialize_dp_attention(settings, model_config)
+        yield settings, model_config

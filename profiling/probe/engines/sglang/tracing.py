@@ -1,0 +1,104 @@
+"""Turns a config.json into a trace of SGLang: the signatures, and the facts that size memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import torch
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.model_executor.model_runner_components.load_model_utils import (
+    resolve_sliding_window_size,
+)
+
+from profiling.probe.configs import Config
+from profiling.probe.engines.sglang.environment import VERSIONS
+from profiling.probe.engines.sglang.model import trace_pass, without_weights
+from profiling.probe.engines.sglang.settings import configured
+from profiling.probe.errors import ProbeError
+from profiling.probe.tracing import signing
+from profiling.probe.tracing.activations import memory_facts
+from profiling.probe.tracing.engine_operations import engine_operations
+from profiling.probe.tracing.graph import Node
+from profiling.probe.tracing.resolver import Unit, resolve
+from profiling.probe.tracing.signing import Json
+
+_COLLECTIVES = {"inplace_all_reduce": "all_reduce", "reg_all_gather_into_tensor": "all_gather"}
+
+
+def _is_collective(node: Node) -> bool:
+    return node.name in _COLLECTIVES
+
+
+def _sign_attention(node: Node, context: int, model_window: int | None) -> Json:
+    assert node.call is not None
+    layer = node.call.module
+    window = layer.sliding_window_size + 1  # SGLang does not count the query's own position.
+    dims = {
+        "num_heads": layer.tp_q_head_num,
+        "num_kv_heads": layer.tp_k_head_num,
+        "head_size": layer.head_dim,
+        "window": window if 0 < window < context else None,
+    }
+    recipe = signing.module_recipe(node.call, positional=3)
+    recipe.update(logit_cap=layer.logit_cap, model_window=model_window, builds_kernels=True)
+    return signing.sign_attention(dims, recipe, soft_cap=bool(layer.logit_cap))
+
+
+def _sign(unit: Unit, facts: Json, model_window: int | None) -> Json:
+    node = unit.nodes[0]
+    if unit.kind == "collective":
+        size = facts["tensor_parallel_size"]
+        return signing.sign_collective(unit, size, _COLLECTIVES[node.name], node.inputs[-1])
+    if node.name == "unified_attention_with_output":
+        return _sign_attention(node, facts["max_model_len"], model_window)
+    if unit.kind == "module":
+        raise ProbeError(f"on SGLang the probe cannot measure the state that {node.name} needs")
+    entry = signing.sign_stateless(unit, lambda _: None, compiled=False)
+    if node.op.namespace != "aten":
+        entry["recipe"]["builds_kernels"] = True
+    if node.name == "_run_activation_inplace":
+        entry["signature"]["op"] = f"{node.args[0]}_and_mul"
+    return entry
+
+
+def _kv_layers(model: torch.nn.Module) -> list[Json]:
+    """The pool keeps every token for every layer, whatever its window."""
+    layers = (module for module in model.modules() if isinstance(module, RadixAttention))
+    sizes = Counter(layer.tp_k_head_num * (layer.head_dim + layer.v_head_dim) for layer in layers)
+    return [{"count": n, "elements_per_token": size, "window": None} for size, n in sizes.items()]
+
+
+def trace_model(
+    config: Config, tensor_parallel_size: int = 1, enforce_eager: bool = False, dtype: str = "auto"
+) -> Json:
+    chosen: dict[str, Any] = {
+        "tensor_parallel_size": tensor_parallel_size,
+        "enforce_eager": enforce_eager,
+    }
+    with configured(config, dtype=dtype, **chosen) as (_, model_config):
+        model = without_weights(model_config)
+        chosen["dtype"] = str(model_config.dtype).removeprefix("torch.")
+        facts = {
+            "format": "dooly-trace",
+            "version": 1,
+            "engine": "sglang",
+            "engine_version": VERSIONS.installed(),
+            **chosen,
+            "architecture": model_config.hf_config.architectures[0],
+            "num_layers": model_config.num_hidden_layers,
+            "max_model_len": model_config.context_len,
+            "vocab_size": model_config.vocab_size,
+            "model_runner": "sglang",
+            "kv_layers": _kv_layers(model),
+        }
+        units = resolve(trace_pass(model), _is_collective)
+        window = resolve_sliding_window_size(model, model_config)
+        operations = signing.count_calls([_sign(unit, facts, window) for unit in units])
+    operations += engine_operations(facts, operations)
+    for entry in operations:
+        entry["recipe"] = {**entry["recipe"], "engine_args": chosen}
+        signature = entry["signature"]
+        if signature["op"] != "linear":  # which is torch's own, whichever engine calls it
+            signature["attrs"] = {**signature["attrs"], "engine": "sglang"}
+    return {**facts, "memory": memory_facts(model, units), "operations": operations}

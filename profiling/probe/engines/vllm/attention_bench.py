@@ -1,0 +1,122 @@
+"""Measures attention in vLLM's own layer, with the cache and metadata that vLLM's code builds."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.config import VllmConfig
+from vllm.forward_context import set_forward_context
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroupSpec, KVCacheTensor
+from vllm.v1.worker.gpu import attn_utils
+
+from profiling.probe.engines.vllm.module_bench import arguments
+from profiling.probe.errors import ProbeError
+from profiling.probe.sweeps import batches, timing
+from profiling.probe.sweeps.attention_sweep import AttentionSweep, fill_randomly
+from profiling.probe.sweeps.bench import Json
+
+
+class AttentionBench(AttentionSweep):
+    def __init__(self, task: Json, settings: VllmConfig, layer: Any) -> None:
+        super().__init__(task)
+        self.settings, self.layer, self.name = settings, layer, layer.layer_name
+        self.spec = attn_utils.get_kv_cache_spec(settings)[self.name]
+        self.backend = layer.get_attn_backend()
+        wanted = task["signature"]["attrs"]["attention_backend"]
+        if self.backend.get_name() != wanted:
+            raise ProbeError(f"vLLM chose {self.backend.get_name()} in place of {wanted}")
+        # In serving, the compiler fuses the query's quantization into the kernel before it.
+        self.takes_fp8_query = bool(layer.query_quant and layer.impl.supports_quant_query_input)
+        layer.query_quant = None
+        self.graph_sizes = sorted(settings.compilation_config.cudagraph_capture_sizes or [])
+
+    def build_cache(self, num_bytes: int) -> int:
+        spec, device = self.spec, timing.device()
+        self.num_blocks = num_bytes // spec.page_size_bytes
+        tensor = KVCacheTensor(self.num_blocks * spec.page_size_bytes, [self.name])
+        self.cache_config = KVCacheConfig(
+            self.num_blocks, [tensor], [KVCacheGroupSpec([self.name], spec)]
+        )
+        self.groups, _, block_sizes = attn_utils.init_attn_backend(
+            self.cache_config, self.settings, device
+        )
+        if block_sizes != [spec.block_size]:
+            raise ProbeError(
+                f"the backend splits blocks of {spec.block_size}; choose a smaller size"
+            )
+        layers = self.settings.compilation_config.static_forward_context
+        dtype = self.settings.cache_config.cache_dtype
+        self.cache = attn_utils.init_kv_cache(
+            [], layers, self.cache_config, self.groups, device, dtype, block_sizes, self.settings
+        )[self.name]
+        self.block_dim = self.backend.get_kv_cache_block_dim(
+            spec.block_size, spec.num_kv_heads, spec.head_size
+        )
+        fill_randomly(self.cache)
+        # Larger blocks waste more than a batch allows for, and block 0 is never given out.
+        spare = 1 + (self.task["limits"]["requests"] if spec.block_size > 128 else 0)
+        return int((self.num_blocks - spare) * spec.block_size)
+
+    def modes(self, batch: batches.Batch) -> list[tuple[str, int]]:
+        reach = batches.reach(batch)
+        padded = next((size for size in self.graph_sizes if size >= reach["tokens"]), None)
+        if padded is None:
+            return [("none", reach["tokens"])]
+        return [("full" if reach["tokens"] == reach["requests"] else "piecewise", padded)]
+
+    def _lay_out(self, batch: batches.Batch, mode: str, padded: int) -> tuple[Json, int]:
+        """Give each request its blocks. Returns the builder's arguments and the blocks used."""
+        rows = [(computed, scheduled) for computed, scheduled, n in batch for _ in range(n)]
+        random.Random(0).shuffle(rows)
+        rows.sort(key=lambda row: row[1])  # as the model runner does
+        rows += [(0, 0)] * (padded - len(rows) if mode == "full" else 0)
+        computed, scheduled = np.array(rows, dtype=np.int32).T
+        lengths, size = computed + scheduled, self.spec.block_size
+        blocks = -(-lengths // size)
+        first = 1 + np.cumsum(blocks) - blocks  # block 0 is the null block
+        columns = np.arange(-(-self.settings.model_config.max_model_len // 128) * 128 // size)
+        first_gpu, blocks_gpu, columns_gpu = (self._to_gpu(a) for a in (first, blocks, columns))
+        table = (first_gpu[:, None] + columns_gpu) * (columns_gpu < blocks_gpu[:, None])
+        starts = np.concatenate([[0], np.cumsum(scheduled)]).astype(np.int32)
+        slots = np.full(padded, -1)
+        slots[: starts[-1]] = np.repeat(first * size + computed - starts[:-1], scheduled)
+        slots[: starts[-1]] += np.arange(starts[-1])
+        return {
+            "num_reqs": len(rows),
+            "num_tokens": padded if mode == "full" else int(starts[-1]),
+            "query_start_loc_gpu": self._to_gpu(starts),
+            "query_start_loc_cpu": torch.from_numpy(starts),
+            "max_query_len": int(scheduled.max()),
+            "seq_lens": self._to_gpu(lengths),
+            "max_seq_len": int(lengths.max()),
+            "seq_lens_cpu_upper_bound": torch.from_numpy(lengths),
+            "block_tables": [table],
+            "slot_mappings": self._to_gpu(slots).long()[None],
+            "is_prefilling": torch.from_numpy(scheduled > 1),
+        }, 1 + int(blocks.sum())
+
+    @staticmethod
+    def _to_gpu(array: Any) -> torch.Tensor:
+        return torch.tensor(array, dtype=torch.int32, device=timing.device())
+
+    def call(self, batch: batches.Batch, mode: str, padded: int) -> timing.Call:
+        layout, used = self._lay_out(batch, mode, padded)
+        metadata = attn_utils.build_attn_metadata(
+            self.groups, kv_cache_config=self.cache_config, **layout
+        )
+        slots = {self.name: layout["slot_mappings"][0]}
+        args, kwargs = arguments(self.task["recipe"], padded)
+        copies = self.num_blocks // used
+        if self.takes_fp8_query:
+            args[0], kwargs["output_dtype"] = args[0].to(torch.float8_e4m3fn), args[0].dtype
+
+        def call(repeat: int) -> Any:
+            # Each layer has a cache of its own, so each repetition reads another part of ours.
+            self.layer.kv_cache = self.cache.narrow(self.block_dim, repeat % copies * used, used)
+            with set_forward_context(metadata, self.settings, padded, slot_mapping=slots):
+                return self.layer(*args, **kwargs)
+
+        return call

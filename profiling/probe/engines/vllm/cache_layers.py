@@ -1,0 +1,45 @@
+"""What a model's layers keep in the KV cache. vLLM 0.35 describes this otherwise than 0.26."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.v1.worker.gpu import attn_utils
+
+from profiling.probe.errors import ProbeError
+from profiling.probe.tracing.signing import Json
+
+Layer = tuple[Any, int | None]  # the layout of its pages, and its window
+
+
+def _require(layer: str, kind: type, *supported: str) -> None:
+    if kind.__name__ not in supported:
+        raise ProbeError(f"{layer} needs a {kind.__name__} cache, which is not supported")
+
+
+def _by_spec(settings: VllmConfig) -> Iterator[Layer]:
+    for name, spec in attn_utils.get_kv_cache_spec(settings).items():
+        _require(name, type(spec), "FullAttentionSpec", "SlidingWindowSpec")
+        yield spec, spec.sliding_window
+
+
+def _by_manager(settings: VllmConfig) -> Iterator[Layer]:
+    for name, layer in attn_utils.get_kv_cache_layer_configs(settings).items():
+        _require(name, type(layer.spec), "AttentionSpec")
+        _require(name, layer.manager_cls, "FullAttentionManager", "SlidingWindowManager")
+        yield layer.spec, getattr(layer.manager_config.params, "sliding_window", None)
+
+
+def kv_layers(settings: VllmConfig) -> list[Json]:
+    layers = _by_spec if hasattr(attn_utils, "get_kv_cache_spec") else _by_manager
+    kinds = Counter(
+        (spec.page_size_bytes // spec.block_size // spec.dtype.itemsize, window)
+        for spec, window in layers(settings)
+    )
+    return [
+        {"count": count, "elements_per_token": elements, "window": window}
+        for (elements, window), count in kinds.items()
+    ]

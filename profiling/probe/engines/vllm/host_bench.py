@@ -1,0 +1,50 @@
+"""Starts vLLM on a narrow copy of the model, to measure the host's work in it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from profiling.probe import configs, text_only
+from profiling.probe.engines.vllm.http_bench import HttpBench
+from profiling.probe.engines.vllm.session import Session
+from profiling.probe.serving import host_bench
+from profiling.probe.serving.http_bench import write_tokenizer
+from profiling.probe.sweeps.bench import Json
+
+_CACHE_TOKENS = 56_000
+_GRAPH_SIZES = [1, 8, 32, 64, 128, 256, 512]  # fewer than vLLM's own, to start sooner
+
+
+class HostBench(host_bench.HostBench):
+    def __init__(self, tasks: list[Json], session: Session) -> None:
+        settings = session.settings
+        self.largest_graph = settings.compilation_config.max_cudagraph_capture_size or 0
+        layers = settings.model_config.get_total_num_hidden_layers()
+        most = settings.scheduler_config.max_num_seqs
+        super().__init__(tasks, session, layers, most, lambda: HttpBench(session))
+
+
+@contextmanager
+def running(tasks: list[Json], config: Json, **overrides: object) -> Iterator[HostBench]:
+    limits, chosen = tasks[0]["limits"], tasks[0]["recipe"]["engine_args"]
+    config, needs_text = configs.narrow(config), host_bench.needs_text(tasks)
+    engine_args = {
+        **chosen,
+        "tensor_parallel_size": 1,
+        "attention_backend": host_bench.backend_of(tasks),
+        **text_only.engine_args(config),
+        "skip_tokenizer_init": not needs_text,
+        "max_num_seqs": limits["requests"],
+        "max_model_len": min(host_bench.CONTEXT, limits["context"]),
+        # A fixed cache lets several engines start on one GPU at once.
+        "kv_cache_memory_bytes": configs.narrow_cache_bytes(config, _CACHE_TOKENS),
+        "gpu_memory_utilization": 0.05,
+        **({} if chosen["enforce_eager"] else {"cudagraph_capture_sizes": _GRAPH_SIZES}),
+        **overrides,
+    }
+    with ExitStack() as stack:
+        folder = stack.enter_context(configs.model_folder(config))
+        if needs_text:
+            write_tokenizer(folder)
+        yield HostBench(tasks, stack.enter_context(closing(Session(folder, engine_args))))

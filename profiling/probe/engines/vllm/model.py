@@ -1,0 +1,114 @@
+"""Builds vLLM's own model from a config.json, with no checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import vllm.ir
+from vllm.config import CompilationMode, VllmConfig, set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from profiling.probe import text_only
+from profiling.probe.configs import Config, model_folder
+from profiling.probe.engines.vllm import quantized
+from profiling.probe.engines.vllm.parallel import rank_zero
+from profiling.probe.engines.vllm.weights import fill_fp8
+from profiling.probe.errors import ProbeError
+
+META = torch.device("meta")
+
+
+@contextmanager
+def configured(config: Config, **engine_args: Any) -> Iterator[VllmConfig]:
+    """Enter the settings that `vllm serve` would choose, but leave the model uncompiled.
+
+    Compiled serving swaps vLLM's own norm, rotary and activation kernels for plain torch code
+    that Inductor fuses. That choice is kept, so a trace sees the code that the compiler sees.
+    """
+    with ExitStack() as stack:
+        folder = stack.enter_context(model_folder(config))
+        arguments = EngineArgs(
+            model=folder,
+            skip_tokenizer_init=True,
+            load_format="dummy",
+            distributed_executor_backend="mp",  # named, so that vLLM does not count the GPUs
+            **text_only.engine_args(config),
+            **engine_args,
+        )
+        settings = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        if getattr(settings.compilation_config, "use_breakable_cudagraph", False):
+            raise ProbeError(
+                f"vLLM serves {settings.model_config.architecture} in CUDA graphs without its "
+                "compiler, which is not modelled"
+            )
+        settings.compilation_config.mode = CompilationMode.NONE
+        settings.kernel_config.ir_op_priority.set_default()
+        vllm.ir.set_default_torch_wrap(False)
+        stack.enter_context(set_current_vllm_config(settings))
+        stack.enter_context(rank_zero(settings.parallel_config.tensor_parallel_size))
+        yield settings
+
+
+def _forget_rotary_tables() -> None:
+    """vLLM shares these between models, whatever device they were built on."""
+    from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
+
+    _ROPE_DICT.clear()
+
+
+def _call_through_hooks(layer: torch.nn.Module) -> None:
+    """Have a direct call of `forward` run the module's hooks, by which the tracer follows it."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        del layer.forward
+        try:
+            return layer(*args, **kwargs)
+        finally:
+            layer.forward = forward
+
+    layer.forward = forward
+
+
+def _let_attention_run_on_meta() -> None:
+    """It only fills its argument, and vLLM 0.35 gives it no version for empty tensors."""
+    attention = torch.ops.vllm.unified_attention_with_output.default
+    if not attention.has_kernel_for_dispatch_key(torch._C.DispatchKey.Meta):
+        torch.library.register_fake(attention, lambda *_, **__: None)
+
+
+def without_weights(settings: VllmConfig) -> torch.nn.Module:
+    _forget_rotary_tables()
+    _let_attention_run_on_meta()
+    from_transformers = settings.model_config.using_transformers_backend()
+    if from_transformers:  # Its parameters are put on this device, whatever the default is.
+        settings.device_config.device = META
+    # Processing the KV cache's scales reads their values, and meta tensors have none.
+    with (
+        set_default_torch_dtype(settings.model_config.dtype),
+        patch.object(BaseKVCacheMethod, "process_weights_after_loading", lambda *_: None),
+        META,
+    ):
+        model: torch.nn.Module = initialize_model(vllm_config=settings)
+        quantized.trace_as_products(model)
+        process_weights_after_loading(model, settings.model_config, META)
+    for layer in model.modules():
+        if from_transformers and isinstance(layer, Attention):
+            _call_through_hooks(layer)
+    return model.eval()
+
+
+def with_random_weights(settings: VllmConfig) -> torch.nn.Module:
+    _forget_rotary_tables()
+    model: torch.nn.Module = get_model(vllm_config=settings)
+    fill_fp8(model)
+    return model

@@ -1,0 +1,103 @@
+"""Turns a config.json into a trace: the model's signatures, and the facts that size its memory."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from vllm.config import VllmConfig
+from vllm.forward_context import set_forward_context
+
+from profiling.probe.configs import Config
+from profiling.probe.engines.vllm import layers, quantized
+from profiling.probe.engines.vllm.cache_layers import kv_layers
+from profiling.probe.engines.vllm.environment import engine_version
+from profiling.probe.engines.vllm.model import META, configured, without_weights
+from profiling.probe.errors import ProbeError
+from profiling.probe.tracing import signing, tracer
+from profiling.probe.tracing.activations import compiler_peak, memory_facts
+from profiling.probe.tracing.engine_operations import engine_operations
+from profiling.probe.tracing.graph import Graph
+from profiling.probe.tracing.labels import Sizes
+from profiling.probe.tracing.resolver import Unit, resolve
+from profiling.probe.tracing.signing import Json
+
+
+@contextmanager
+def traceable(config: Config, **engine_args: Any) -> Iterator[tuple[VllmConfig, torch.nn.Module]]:
+    # DeepGEMM prepares weights with CUDA. No signature names it, so a trace can do without.
+    with (
+        patch.dict(os.environ, VLLM_USE_DEEP_GEMM="0"),
+        configured(config, **engine_args) as settings,
+    ):
+        if settings.model_config.quantization not in (None, "fp8"):
+            raise ProbeError(f"{settings.model_config.quantization} weights are not supported")
+        model = without_weights(settings)
+        with torch.compiler.set_stance("force_eager"), set_forward_context(None, settings):
+            yield settings, model
+
+
+def trace_pass(model: Any, hints: Sizes = tracer.FIRST_SIZES) -> Graph:
+    """Trace what a model runner calls for one step."""
+
+    def run(tokens: int, requests: int, begin_head: Callable[[], None]) -> Any:
+        input_ids = torch.empty(tokens, dtype=torch.int32, device=META)
+        positions = torch.empty(tokens, dtype=torch.int64, device=META)
+        hidden_states = model(input_ids=input_ids, positions=positions, intermediate_tensors=None)
+        begin_head()
+        last_tokens = torch.empty(requests, dtype=torch.int64, device=META)
+        return model.compute_logits(hidden_states[last_tokens])
+
+    return tracer.trace(model, run, hints)
+
+
+def _memory(model: torch.nn.Module, units: list[Unit]) -> Json:
+    return {
+        **memory_facts(model, units),
+        "workspace_bytes_per_token": max(
+            map(layers.moe_workspace_bytes_per_token, model.modules())
+        ),
+    }
+
+
+def _sign(unit: Unit, facts: Json) -> Json:
+    if unit.kind == "collective":
+        return layers.sign_collective(unit, facts["tensor_parallel_size"])
+    if unit.kind == "module":
+        return layers.sign_layer(unit, facts["max_model_len"])
+    if quantized.is_product(unit):
+        return quantized.sign(unit)
+    return signing.sign_stateless(unit, layers.module_name, not facts["enforce_eager"])
+
+
+def trace_model(
+    config: Config, tensor_parallel_size: int = 1, enforce_eager: bool = False, dtype: str = "auto"
+) -> Json:
+    chosen: Json = {"tensor_parallel_size": tensor_parallel_size, "enforce_eager": enforce_eager}
+    with traceable(config, dtype=dtype, **chosen) as (settings, model):
+        model_config = settings.model_config
+        chosen["dtype"] = str(model_config.dtype).removeprefix("torch.")
+        facts = {
+            "format": "dooly-trace",
+            "version": 1,
+            "engine": "vllm",
+            "engine_version": engine_version(),
+            **chosen,
+            "architecture": model_config.architecture,
+            "num_layers": model_config.get_total_num_hidden_layers(),
+            "max_model_len": model_config.max_model_len,
+            "vocab_size": model_config.get_vocab_size(),
+            "model_runner": "v2" if getattr(settings, "use_v2_model_runner", True) else "v1",
+            "kv_layers": kv_layers(settings),
+        }
+        units = resolve(trace_pass(model), layers.is_collective)
+        operations = signing.count_calls([_sign(unit, facts) for unit in units])
+        operations += engine_operations(facts, operations)
+        for entry in operations:
+            entry["recipe"] = {**entry["recipe"], "engine_args": chosen}
+        memory = {**_memory(model, units), **compiler_peak(operations)}
+        return {**facts, "memory": memory, "operations": operations}

@@ -1,0 +1,1 @@
+"""Times a signature at the sizes that its latency model needs."""

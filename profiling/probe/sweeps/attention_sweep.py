@@ -1,0 +1,85 @@
+"""The sweep over batches that every engine's attention goes through."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from functools import partial
+from itertools import islice
+
+import torch
+
+from profiling.costs import attention_model
+from profiling.probe.errors import ProbeError
+from profiling.probe.sweeps import batches, timing
+from profiling.probe.sweeps.bench import Bench, Json, Sweep, unless_out_of_memory
+from profiling.probe.sweeps.curves import TOLERANCE
+
+CACHE_BYTES = 4 * 2**30  # about the most that one layer gets on a large GPU
+_WARM_UP_CACHE_BYTES, _WARM_UP_TOKENS = 2**29, 2048  # small, since all workers do that at once
+_ROUND_BATCHES, _MOST_ROUNDS = 80, 3
+_WORTHWHILE_GAIN = 0.005
+
+
+def fill_randomly(cache: torch.Tensor) -> None:
+    if cache.dtype.itemsize > 1:
+        cache.normal_()
+    else:  # fp8, whose codes in this range are ordinary numbers
+        cache.view(torch.uint8).random_(0x20, 0x48)
+
+
+class AttentionSweep(Bench):
+    mixes = True  # whether the engine puts prefills and decodes in one batch
+
+    @abstractmethod
+    def build_cache(self, num_bytes: int) -> int:
+        """Returns the tokens that the cache holds."""
+
+    @abstractmethod
+    def modes(self, batch: batches.Batch) -> list[tuple[str, int]]:
+        """Each graph mode in which to time a batch, with the tokens that it is padded to."""
+
+    @abstractmethod
+    def call(self, batch: batches.Batch, mode: str, padded: int) -> timing.Call:
+        """One layer's attention, with its store to the cache. Only the latest call need work."""
+
+    def warm_up(self) -> list[str]:
+        """Triton compiles for each kind of batch, so this runs several."""
+        names: dict[str, list[str]] = {}
+        limits = {**self.task["limits"]}
+        limits["tokens"] = min(limits["tokens"], _WARM_UP_TOKENS)
+        drawn = batches.draw(limits, {}, self.build_cache(_WARM_UP_CACHE_BYTES), self.mixes)
+        for batch in islice(drawn, 30):
+            for mode, padded in self.modes(batch):
+                call = self.call(batch, mode, padded)
+                if mode not in names:
+                    names[mode] = timing.kernel_names(call)
+                call(0)
+        at = {"mode": "full", "batch": [[1, 1, 1]]}
+        attention_model.fit([{"at": at, "median_ms": 1.0}], None, {})  # this compiles too
+        return [name for launched in names.values() for name in launched]
+
+    def _point(self, batch: batches.Batch, mode: str, padded: int) -> Json:
+        hot = batches.reach(batch)["tokens"] > timing.HOT_ABOVE_TOKENS
+        call = self.call(batch, mode, padded)
+        times = timing.in_graph(call, sample_ms=0.3, window_ms=12.0, hot=hot)
+        return {"at": {"mode": mode, "batch": batch}, **times}
+
+    def sweep(self) -> Sweep:
+        """Measure in rounds, until the held-out error is small or has stopped falling."""
+        limits, window = self.task["limits"], self.task["signature"]["dims"]["window"]
+        drawn = batches.draw(limits, self.covered, self.build_cache(CACHE_BYTES), self.mixes)
+        points: list[Json] = []
+        error = math.inf
+        for number in range(1, _MOST_ROUNDS + 1):
+            some = sorted(islice(drawn, _ROUND_BATCHES), key=lambda b: batches.reach(b)["tokens"])
+            wanted = (partial(self._point, b, *mode) for b in some for mode in self.modes(b))
+            points += filter(None, map(unless_out_of_memory, wanted))
+            if not points:
+                raise ProbeError("no batch fits in the GPU's memory")
+            if number < _MOST_ROUNDS:
+                before, error = error, attention_model.fit(points, window, limits)[1] or 0.0
+                if error < TOLERANCE or error > before - _WORTHWHILE_GAIN:
+                    break
+        reached = [batches.reach(point["at"]["batch"]) for point in points] + [self.covered]
+        return Sweep(points, {name: max(r.get(name, 0) for r in reached) for name in reached[0]})

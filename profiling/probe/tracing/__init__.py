@@ -1,0 +1,1 @@
+"""Labels a forward pass, cuts it into units and signs them."""
