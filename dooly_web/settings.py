@@ -2,8 +2,13 @@
 
 import os
 from importlib.resources import files
+from pathlib import Path
 
 from dooly_web.home import broker_url, database, open_home, secret_key, switch, whole_number
+
+# A checkout has `templates` and `static` beside this package, and the wheel has them inside it.
+_PACKAGE = Path(__file__).parent
+_PAGES = _PACKAGE if (_PACKAGE / "templates/base.html").exists() else _PACKAGE.parent
 
 DOOLY_HOME = open_home()
 SECRET_KEY = secret_key(DOOLY_HOME)
@@ -70,6 +75,7 @@ ROOT_URLCONF = "dooly_web.urls"
 TEMPLATES = [
     {
         "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [_PAGES / "templates"],
         "APP_DIRS": True,
         "OPTIONS": {
             "context_processors": [
@@ -88,7 +94,7 @@ USE_I18N = False
 
 # Files are served from where they are installed, so there is no collectstatic step.
 STATIC_URL = "/static/"
-STATICFILES_DIRS = [("plotly", str(files("plotly") / "package_data"))]
+STATICFILES_DIRS = [_PAGES / "static", ("plotly", str(files("plotly") / "package_data"))]
 WHITENOISE_USE_FINDERS = True
 
 HOST_BROKER_URL = broker_url()
