@@ -2,7 +2,6 @@
 
 import json
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +9,10 @@ from django.conf import settings
 from django.core.files import locks
 from django.core.management import BaseCommand, CommandError
 from django.db import DatabaseError, connection
+from django.utils.module_loading import import_string
 
 from dooly_web.errors import REFUSALS, describe
 from dooly_web.migrating import migrate
-from profiling.latency import shipped
-from simulation.comparing.keeping import keep_earlier
 
 
 def prepare_database() -> None:
@@ -23,8 +21,8 @@ def prepare_database() -> None:
         locks.lock(lock, locks.LOCK_EX)  # Two first commands must not both migrate.
         try:
             migrate()
-            keep_earlier(partial(print, file=sys.stderr))
-            shipped.load()
+            for step in settings.AFTER_MIGRATING:
+                import_string(step)()
         except DatabaseError as error:
             name = connection.settings_dict["NAME"]
             raise CommandError(f"Cannot use the database {name}: {error}") from error

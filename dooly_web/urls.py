@@ -5,7 +5,7 @@ from django.contrib.auth.views import LoginView, LogoutView
 from django.urls import include, path
 from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitView
 
-from dooly_web import jobs, views
+from dooly_web import views
 
 handler400 = views.bad_request
 handler403 = views.forbidden
@@ -20,7 +20,6 @@ urlpatterns = [
     path("api/v1/", include("simulation.api.urls")),
     path("", include("profiling.latency.urls")),
     path("", include("profiling.runner.urls")),
-    path("api/v1/", include(jobs.router.urls)),
     path("api/schema/", SpectacularAPIView.as_view(), name="schema"),
     path("api/docs/", SpectacularSwaggerSplitView.as_view(url_name="schema"), name="api-docs"),
     path("admin/", admin.site.urls),

@@ -1,4 +1,4 @@
-"""The routes of hosts and jobs, under /api/v1/. dooly_web.jobs adds the one that starts a job."""
+"""The routes of hosts and jobs. simulation.api.jobs adds the one that starts a job."""
 
 from typing import Any
 

@@ -1,7 +1,7 @@
 """Keeps a named comparison whole, whatever becomes of the latency data or of its upload."""
 
 import logging
-from collections.abc import Callable
+import sys
 from typing import Any
 
 import numpy as np
@@ -91,12 +91,13 @@ def keep(comparison: Comparison) -> None:
             comparison.details.update_or_create(index=index, defaults={"data": found.get(index)})
 
 
-def keep_earlier(say: Callable[[str], Any]) -> None:
+def keep_earlier() -> None:
     """Complete named comparisons that have no details, before an upgrade replaces their data."""
     named = Comparison.objects.filter(status=Work.Status.DONE, details=None).exclude(name="")
     for key in list(named.values_list("id", flat=True)):
         comparison = Comparison.objects.get(id=key)
-        say(f"Storing the requests of the saved comparison {comparison.name!r}, once.")
+        note = f"Storing the requests of the saved comparison {comparison.name!r}, once."
+        print(note, file=sys.stderr)
         try:
             keep(comparison)
         except Exception:  # It is left as it was, and must not stop every start.

@@ -7,8 +7,8 @@ import sys
 import pytest
 from django.contrib.auth.models import Group, Permission, User
 
-from dooly_web.management.commands.serve import Command
 from dooly_web.migrating import migrate
+from simulation.management.commands.serve import Command
 from tests.serving import environment
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from dooly_web.management.commands.serve import set_access
+from simulation.management.commands.serve import set_access
 from tests.serving import DOOLY, PATIENCE_S, Server, environment
 from tests.web.bodies import SIMULATIONS
 

@@ -4,7 +4,6 @@ from typing import Annotated
 
 from drf_spectacular.utils import extend_schema
 from pydantic import Field
-from rest_framework import routers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -58,8 +57,3 @@ class JobViewSet(api.JobViewSet):
         )
         location = {"Location": f"{request.path}{job.pk}/"}
         return Response(self.get_serializer(job).data, status=201, headers=location)
-
-
-router = routers.SimpleRouter()
-router.register("hosts", api.HostViewSet, basename="api-host")
-router.register("jobs", JobViewSet, basename="api-job")
