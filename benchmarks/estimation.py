@@ -4,7 +4,7 @@ A step's time is the GPU's: every signature of the model, times its calls, witho
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import django
 import numpy as np
@@ -71,13 +71,11 @@ def measured(gpu: str, known: Snapshot) -> Iterator[tuple[Configuration, list[Pa
             yield configuration, parts
 
 
-def model_left_out(gpu: str, known: Snapshot, models: Sequence[str] = ()) -> Errors:
+def model_left_out(gpu: str, known: Snapshot) -> Errors:
     """With each model's signatures removed from every GPU, those that it shares included."""
     errors: Errors = {}
     by_signatures: dict[frozenset[str], Snapshot] = {}
     for configuration, parts in measured(gpu, known):
-        if models and configuration.model not in models:
-            continue
         own = frozenset(origin.id for _, origin in parts)
         if own not in by_signatures:
             by_signatures[own] = known.without(lambda sweep, own=own: sweep.signature_id in own)

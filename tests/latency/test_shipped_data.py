@@ -86,10 +86,10 @@ def test_every_traced_model_has_plausible_costs_on_a_gpu_with_no_profile(known):
         assert np.all((at_peak < ms) & (ms < 4 * at_peak + launches)), model
 
 
-def test_a_model_that_is_left_out_is_estimated_within_10_percent(known):
-    some = (LLAMA.model, "Qwen/Qwen3-0.6B", "Qwen/Qwen3-30B-A3B", "google/gemma-2-9b")
-    errors = estimation.model_left_out(LLAMA.gpu, known, some)
-    assert len(errors) >= len(some) and estimation.mean_error(errors) < 0.10
+def test_each_model_that_is_left_out_is_estimated_within_10_percent(known):
+    errors = estimation.model_left_out(LLAMA.gpu, known)
+    assert len(errors) >= 25
+    assert max(np.abs(each).mean() for each in errors.values()) < 0.10
 
 
 def test_the_h200_is_estimated_from_the_h100_alone_within_10_percent(known):

@@ -78,9 +78,10 @@ def test_the_kv_cache_is_predicted_within_five_percent(validation):
     assert errors == pytest.approx(dict.fromkeys(errors, 0), abs=0.05)
 
 
-def test_about_four_in_five_percentiles_lie_inside_their_bands(validation):
+def test_about_four_in_five_percentiles_lie_inside_bands_sized_on_other_recordings(validation):
+    left_out = validation["coverages"]["All, each recording left out of the sizing"]
     for metric in METRICS:
-        assert 0.75 <= validation["coverage"][metric]["inside"] <= 0.85
+        assert 0.75 <= left_out[metric]["inside"] <= 0.85
 
 
 def test_the_scores_are_within_their_limits(validation):
