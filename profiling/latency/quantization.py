@@ -29,9 +29,10 @@ _BLOCK_FP8 = {
 _MODELLED = "It models 16-bit weights, and FP8 in blocks, as in Qwen's FP8 checkpoints."
 
 _NAMES_A_FORMAT = re.compile(
-    r"(nv|mx)?fp[468](?!\d)|gptq|gguf|smoothquant|auto.?round|(?<![a-z])("
-    r"awq|u?int[1-8]|w[1-8]a(fp)?\d+|(?<!\d)[1-8][-_]?bits?|[\d.]+bpw|bnb|nf4|i?q[1-8]_\w+|exl[23]|aqlm|hqq"
-    r"|marlin|quantized|modelopt)(?![a-z\d])|awq$",
+    r"(nv|mx)?fp[468](?!\d)|float[468](?!\d)|e4m3|e5m2|e2m1|gptq|gguf|smoothquant"
+    r"|auto.?round|(?<![a-z])(awq|u?int[1-8]"
+    r"|w[1-8](a(fp)?\d+|g\d+)?|(?<!\d)[1-8][-_]?bits?|[\d.]+bpw|bnb|nf4"
+    r"|i?q[1-8]_\w+|exl[23]|aqlm|hqq|marlin|quantized|modelopt)(?![a-z\d])|awq$",
     re.IGNORECASE,
 )
 

@@ -103,9 +103,10 @@ def test_a_format_that_is_not_modelled_is_refused_in_words(more, words):
 def test_only_a_name_that_says_quantized_is_asked_about():
     asked = """8B-FP8 8B-fp8-dynamic 8B_FP8KV 70B-FP4 8B-NVFP4 20b-MXFP4 7B-AWQ 7bAWQ awq-7b
         7B-GPTQ-Int4 8B-INT8 8B-quantized.w4a16 8B-W8A8 R1-W4AFP8 8b-bnb-4bit 8B-8-bit 7B-GGUF
-        7B-Q4_K_M 70B-4.0bpw 8B-nf4"""
+        7B-Q4_K_M 70B-4.0bpw 8B-nf4 8B-float8 8B-float8_e4m3fn 8B-E4M3 8B-e5m2 8B-w8
+        8B-W4 8B-w4g128"""
     plain = """Qwen3-30B-A3B 8B-BF16 8B-fp16 8b-16bit 8B-fp32 checkpoint4 internlm2-7b QwQ-32B
-        Phi-4-mini hawq-eye 8B-w16a16 orbit-7b"""
+        Phi-4-mini hawq-eye 8B-w16a16 orbit-7b 8B-float16 8B-bfloat16 8B-w16 w2v-bert Qw4"""
     names = [*asked.split(), *plain.split()]
     assert [n for n in names if quantization.question(f"gptq/{n}", CONFIG, "")] == asked.split()
 

@@ -241,3 +241,16 @@ def test_requests_with_rounded_times_do_not_arrive_in_bunches(spelling, tick):
     assert gaps.mean() == pytest.approx(tick / 20, rel=0.06)
     assert gaps.std() == pytest.approx(gaps.mean(), rel=0.15)
     assert len(set(times(content, rounded_times="keep"))) == 20
+
+
+@pytest.mark.parametrize("per_input, per_output", [(0, 0.02), (0.002, 0.01), (0.001, 0)])
+def test_a_log_sorted_by_latency_is_told_from_one_sorted_by_arrival(per_input, per_output):
+    random = np.random.default_rng(0)
+    lengths = random.integers([100, 20], [2000, 500], (60, 2))
+    latencies = (0.05 + lengths @ [per_input, per_output]) * random.lognormal(0, 0.15, 60)
+    by_latency = sorted(zip(latencies.round(4), *lengths.T, strict=True))
+    assert asked(text(["time_s", *TOKENS], by_latency))[0] == "time_column"
+    by_arrival = zip(np.sort(latencies).round(4), *lengths.T, strict=True)
+    assert times(text(["time_s", *TOKENS], by_arrival))[-1] == pytest.approx(
+        np.ptp(latencies), abs=1e-3
+    )

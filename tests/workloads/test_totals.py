@@ -141,3 +141,51 @@ def test_too_many_requests_are_refused_before_they_are_made_but_a_part_can_be_re
     window = load(content, start_s=90, duration_s=1e-5).traffic
     assert len(window) == pytest.approx(2000, rel=0.1)
     assert set(window.input_tokens) == set(sample.input_tokens) == {1000}
+
+
+@pytest.mark.parametrize("tokens", [TOKENS, ["prompt_tokens_total", "output_tokens_total"]])
+@pytest.mark.parametrize(
+    "counts, minutes",
+    [
+        (range(1000, 1600, 20), range(30)),
+        (range(1600, 1000, -20), range(30, 0, -1)),  # newest first
+        ([*range(1000, 1300, 20), *range(7, 300, 20)], range(30)),  # a restart
+        ([n + more for n in range(20, 300, 20) for more in (0, 900)], sorted([*range(14)] * 2)),
+    ],
+)
+def test_cumulative_counters_are_not_added_up(tokens, counts, minutes):
+    content = report("requests_total", tokens, counts=counts, minutes=minutes)
+    assert asked(content)[0] == "row_tokens"
+    assert len(load(content, row_tokens="total").traffic) == sum(counts)
+
+
+@pytest.mark.parametrize("count", ["total", "volume", "messages", "Anfragen"])
+def test_a_column_of_any_name_that_the_tokens_grow_with_is_asked_about(count):
+    assert asked(report(count)) == ("count_column", [count, "none"])
+    assert is_expanded(load(report(count), count_column=count))
+
+
+def test_huge_rows_a_minute_apart_are_asked_about_though_no_column_varies():
+    content = report("volume", counts=[20] * 6)
+    assert asked(content)[0] == "count_column"
+    assert len(load(content, count_column="volume", row_tokens="total").traffic) == 120
+    assert len(load(content, count_column="none").traffic) == 6
+
+
+def test_what_grows_with_the_tokens_of_single_requests_is_not_asked_about():
+    random = np.random.default_rng(0)
+    turns, outputs = random.integers(1, 20, 60), random.integers(20, 500, 60)
+    header = ["timestamp", "row", "messages", "latency_ms", "bytes", "cost", *TOKENS]
+    body = [
+        (f"2026-03-01 09:{at:02}:00", at, n, 20 * out, 1200 * n + 4 * out, n / 64, 300 * n, out)
+        for at, (n, out) in enumerate(zip(turns, outputs, strict=True))
+    ]
+    assert len(load(text(header, body)).traffic) == 60
+
+
+@pytest.mark.parametrize("counts", [[20] * 6, [20, 21, 20, 20, 21, 20], [20, 35]])
+def test_lengths_that_one_request_could_have_are_not_taken_for_totals(counts):
+    rows = [(f"2026-03-01 09:0{at}:00", n, 400 * n - 7100, 100) for at, n in enumerate(counts)]
+    content = text(["timestamp", "requests", *TOKENS], rows)
+    assert asked(content) == ("row_tokens", ["total", "mean"])
+    assert load(content, row_tokens="mean").traffic.input_tokens.min() == 900

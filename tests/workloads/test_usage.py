@@ -259,3 +259,37 @@ def test_requests_that_are_not_plain_text_for_the_model_are_asked_about(
     assert asked(content) == (option, ["keep", "skip"])
     assert totals(content, **{option: "keep"}) == (18, 0, 2)
     assert load(content, **{option: "skip"}).skipped.count == 1
+
+
+@pytest.mark.parametrize(
+    "name, part",
+    [
+        ("messages", {"type": "image_url", "image_url": {"url": "a.png"}}),
+        ("messages", {"type": "input_audio", "input_audio": {"data": "AA"}}),
+        ("input", {"type": "input_image", "image_url": "a.png"}),
+        ("history", {"type": "image", "source": {"type": "base64"}}),
+        ("contents", {"inlineData": {"mimeType": "image/png"}}),
+        ("messages", {"image": {"format": "png"}}),
+    ],
+)
+@pytest.mark.parametrize("save", [as_csv, json_lines])
+def test_media_in_a_requests_messages_is_asked_about(save, name, part):
+    plain, marked = (
+        {"input_tokens": 9, "output_tokens": 1, name: [{"role": "user", "content": [each]}]}
+        for each in ({"type": "text", "text": "Is an image_url an image?"}, part)
+    )
+    assert totals(save(timed(plain, plain))) == (18, 0, 2)
+    content = save(timed(plain, marked))
+    assert asked(content) == ("media", ["keep", "skip"])
+    assert len(load(content, media="skip").traffic) == 1
+    assert "encoder" in load(content, media="keep").warnings[-1]
+
+
+def test_an_image_is_found_late_in_a_log_and_text_about_one_is_not():
+    def request(content):
+        body = {"messages": [{"role": "user", "content": content}]}
+        return {"input_tokens": 9, "output_tokens": 1, "log": {"request": {"body": body}}}
+
+    plain = [request('Explain {"type": "image_url"}')] * 600
+    assert len(load(json_lines(plain)).traffic) == 600
+    assert asked(json_lines([*plain, request([{"type": "image_url"}])]))[0] == "media"

@@ -6,11 +6,13 @@ import numpy as np
 
 from simulation.workloads.readers import names
 from simulation.workloads.readers.columns import NEEDED, Columns
+from simulation.workloads.readers.marks import holds_media
 from simulation.workloads.readers.names import key
 from simulation.workloads.readers.numbers import is_number, numbers_in
 from simulation.workloads.readers.options import ReadOptions
 from simulation.workloads.readers.table import Table
 from simulation.workloads.readers.time_columns import choose_times, is_of_periods
+from simulation.workloads.readers.totals import UNCOUNTED, may_count
 
 
 class Format(NamedTuple):
@@ -65,6 +67,8 @@ def find_layout(table: Table, options: ReadOptions) -> tuple[Format, Columns]:
     choose_times(columns, own.get("time"), asks=format_ is TABLE)
     columns.by_role.pop("count", None)
     _choose_count(columns, counts)
+    with_media = [each for each in columns.free() if any(map(holds_media, table.sample(each)))]
+    columns.take("content", with_media + columns.named("content"))
 
     if "time" in own and columns.by_role.get("time", own["time"]) != own["time"]:
         format_ = format_._replace(time_unit=None)
@@ -139,6 +143,7 @@ def _choose_count(columns: Columns, likely: list[int]) -> None:
     maybe = [column for column in columns.named("count?") if _holds_numbers(table, column)]
     counts = {column: numbers_in(table.sample(column)) for column in (*likely, *maybe)}
     maybe = [column for column in maybe if (counts[column] != 1).any()]
+    maybe = maybe or [column for column in columns.free() if may_count(columns, column)]
     tokens = columns.label("input")
     if likely:
         steps = np.diff(counts[likely[0]])
@@ -149,10 +154,7 @@ def _choose_count(columns: Columns, likely: list[int]) -> None:
     elif maybe:
         doubt = f"{table.labels[maybe[0]]} may count requests."
     elif is_of_periods(columns) or (names.MEAN | names.SUM) & set(names.words(tokens)):
-        doubt = (
-            "These rows look like totals, which cannot be simulated without a count of requests. "
-            "Answer none only if each row is one request."
-        )
+        doubt = UNCOUNTED
     columns.choose("count", likely or maybe, doubt)
     if "count" in columns.by_role and "date" not in columns.by_role:
         columns.take("end", columns.named("end")[:1])

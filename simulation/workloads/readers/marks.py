@@ -1,7 +1,9 @@
 """Columns that mark a request as one that the simulator would not serve as it was served."""
 
+import json
 import re
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,13 @@ MARKS = {
         "Keep them, or skip them as replies from a gateway's cache that never reached the model?",
     ),
 }
+MARKS["content"] = MARKS["media"]  # a request's messages, of which only the kinds of part are read
+_MEDIA_PART = re.compile(
+    r'"type": ?"(input_)?(image|audio|video|file"|document")'  # OpenAI, Anthropic, vLLM
+    r'|"(inline|file)_?[dD]ata": ?\{'  # Gemini
+    r'|"(image|audio|video|document)": ?\{\s*"(format|source|name)"'  # Bedrock
+    r'|"images": ?\[\s*"'  # Ollama
+)
 
 
 class Marks:
@@ -40,17 +49,18 @@ class Marks:
         for role, (option, what, choice) in MARKS.items():
             for column in self._columns.by_role.get(role, ()):
                 label = self._columns.table.labels[column]
+                test = holds_media if role == "content" else _is_mark
                 if (answer := getattr(self._options, option)) == "skip":
-                    batch.skip(_marked(batch, column), f"{what} in {label}")
-                elif not self._kept[role] and _marked(batch, column).any():
+                    batch.skip(_marked(batch, column, test), f"{what} in {label}")
+                elif not self._kept[option] and _marked(batch, column, test).any():
                     if not answer:
                         text = f"By {label}, some requests have {what}. {choice}"
                         raise Question(text, option, ["keep", "skip"])
-                    self._kept[role] += 1
+                    self._kept[option] += 1
 
     def check_waits(self, batch: Batch) -> None:
         for column in self._columns.by_role.get("wait", ()):
-            waits = _marked(batch, column)
+            waits = _marked(batch, column, _is_mark)
             self._kept["wait"] += int(waits.sum())
             untimed = waits & (
                 list(map(is_null, batch.cells("time"))) if batch.has("time") else True
@@ -80,8 +90,16 @@ class Marks:
         return warnings
 
 
-def _marked(batch: Batch, column: int) -> NDArray[np.bool_]:
-    return np.array([bool(cell) and _is_mark(cell) for cell in batch.by_column[column]], np.bool_)
+def holds_media(cell: Any) -> bool:
+    """Whether messages have a part that is not text. They may be saved as JSON, or by pandas."""
+    text = json.dumps(cell) if isinstance(cell, list) else str(cell)
+    if text.startswith(("[{'", "{'")):
+        text = text.replace("'", '"')
+    return text.startswith(("[", "{")) and bool(_MEDIA_PART.search(text))
+
+
+def _marked(batch: Batch, column: int, test: Callable[[Any], bool]) -> NDArray[np.bool_]:
+    return np.array([bool(cell) and test(cell) for cell in batch.by_column[column]], np.bool_)
 
 
 def _is_mark(cell: Any) -> bool:

@@ -70,6 +70,7 @@ ROLES = {
     "time": f"({START}|timestamp|datetime|time|ts|requesttime|created(at)?){IN_UNIT}",
     "end": f"(bucket|window|period|interval)?end(time|ingat)?{IN_UNIT}",
     "zone": "(time)?zone(name|id)?|tz(name|info)?|(utc|tz|gmt|(time)?zone)offset(hours)?",
+    "content": "(input|request)?messages|contents?|parts|input|prompt|(request)?body|request",
 }
 
 

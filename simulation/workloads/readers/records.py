@@ -19,7 +19,7 @@ Record = tuple[int, Any]  # a line number, and what the JSON there holds
 Path = tuple[str, ...]
 HEAD_RECORDS = 500
 COUNTS = {"input", "output", "cached", "written", "uncached", "reasoning"}
-DEEP = {*COUNTS, "tool", "total", "media", "session"}
+DEEP = {*COUNTS, "tool", "total", "media", "session", "content"}
 NOT_SPACE = re.compile(r"[^\s,]")
 
 

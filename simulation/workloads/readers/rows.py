@@ -20,7 +20,7 @@ from simulation.workloads.readers.outcome import BadFile, Reading
 from simulation.workloads.readers.selection import Selection
 from simulation.workloads.readers.source import check_kept
 from simulation.workloads.readers.table import Table
-from simulation.workloads.readers.totals import Totals
+from simulation.workloads.readers.totals import UNCOUNTED, Totals, look_like_totals
 from simulation.workloads.readers.usage import Usage
 from simulation.workloads.traffic import Integers, Traffic
 
@@ -74,6 +74,8 @@ class TableReader:
         traffic = Traffic.concatenate(parts) if parts else None
         if traffic and self.totals:
             traffic = self.totals.expand(traffic, self.selection)
+        elif traffic and not self.options.count_column and look_like_totals(traffic):
+            raise self.columns.question("count", UNCOUNTED)
         self.table.warnings += self.selection.finish(len(traffic or ()))
         if not traffic:
             reasons = " ".join(self.table.skipped.warnings())

@@ -5,7 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from simulation.workloads import limits
+from simulation.workloads.readers.numbers import numbers_in
 from simulation.workloads.readers.outcome import BadFile, Skipped, printable
 
 Row = tuple[int, Sequence[Any]]  # a line number, and cells
@@ -37,6 +41,13 @@ class Table:
     def sample(self, column: int) -> list[Any]:
         """The first cells of a column that hold something."""
         return [row[column] for row in self.head if not is_null(row[column])]
+
+    def numbers(self, *columns: int) -> NDArray[np.float64]:
+        """The values of each column, in those first rows that have a number in all of them."""
+        rows = (numbers_in([row[column] for column in columns]) for row in self.head)
+        return (
+            np.array([row for row in rows if len(row) == len(columns)]).reshape(-1, len(columns)).T
+        )
 
     def preview(self) -> dict[str, Any]:
         rows = [[_shorten(cell) for cell in row] for row in self.head[:PREVIEW_ROWS]]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from simulation.workloads.readers import dates, names
-from simulation.workloads.readers.columns import Columns
+from simulation.workloads.readers.columns import NEEDED, Columns
 from simulation.workloads.readers.dates import DAY, HOUR, MINUTE, SECOND
 from simulation.workloads.readers.numbers import is_number, numbers_in
 from simulation.workloads.readers.zones import is_zone
@@ -203,7 +203,19 @@ class _Chooser:
         if self._kinds[column] == "clock":
             is_short = all(dates.text_of(cell).startswith(("0:", "00:")) for cell in sample)
             return is_short and not _in_order(sample)
-        return not (names.fits(f"time{names.IN_UNIT}", self._names[column]) and _in_order(sample))
+        is_plain = names.fits(f"time{names.IN_UNIT}", self._names[column])
+        return not (is_plain and _in_order(sample)) or self._follows_lengths(column)
+
+    def _follows_lengths(self, column: int) -> bool:
+        """A log may be sorted by latency. Tokens explain a latency, but not an arrival."""
+        values = self._table.numbers(column, *(self._columns.by_role[role][0] for role in NEEDED))
+        if (rows := values.shape[1]) < 5 or not np.ptp(values[0]) or abs(values).max() > 1e30:
+            return False
+        centred = (values - values.mean(axis=1, keepdims=True)).T
+        times, lengths = centred[:, 0], centred[:, 1:]
+        left = (times - lengths @ np.linalg.lstsq(lengths, times)[0]).var() / times.var()
+        chance = left ** ((rows - 3) / 2)  # of so good a fit to unrelated lengths, by the F-test
+        return bool(left < 0.6 and chance < 0.001)
 
     def _has_digits(self, column: int) -> bool:
         cells = self._table.sample(column)[:10]

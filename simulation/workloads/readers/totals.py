@@ -4,12 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from simulation.workloads import limits
 from simulation.workloads.readers import names
 from simulation.workloads.readers.batch import Batch
 from simulation.workloads.readers.columns import NEEDED, Columns
-from simulation.workloads.readers.dates import SECOND
+from simulation.workloads.readers.dates import MINUTE, SECOND
 from simulation.workloads.readers.numbers import Numbers
 from simulation.workloads.readers.options import ReadOptions
 from simulation.workloads.readers.outcome import Question
@@ -19,6 +20,12 @@ from simulation.workloads.readers.table import is_null
 from simulation.workloads.traffic import Integers, Traffic, positions
 
 SHORTEST = {"input": 16, "output": 2}  # Requests are longer than this, on average.
+LONGEST = {"input": 10_000, "output": 1000}  # They are seldom longer in both, on average.
+FOLLOWS = 0.7  # Tokens with less `_spread_left` than this grow with a count.
+UNCOUNTED = (
+    "These rows look like totals, which cannot be simulated without a count of requests. "
+    "Answer none only if each row is one request."
+)
 BUCKETS_S = ["0", "1", "10", "60", "300", "900", "3600", "86400"]
 
 
@@ -53,20 +60,33 @@ class Totals:
             self._form = self._find_form(batch)
 
     def _find_form(self, batch: Batch) -> str:
+        if _only_grows(batch):
+            raise Question(
+                f"{batch.label('count')} keeps growing, like a cumulative counter. If it is one, "
+                "export each row's increase instead. If each row counts only its own requests, "
+                "are its tokens their total, or the mean for one of them?",
+                "row_tokens",
+                ["total", "mean"],
+            )
         forms = [_form_in(batch.label(role)) for role in NEEDED]
         if forms[0] and forms[1]:
             return forms[0]
-        counts, too_short, follows = batch.values["count"], False, []
+        counts, too_short, too_long, follows = batch.values["count"], False, True, []
         for role in (role for role, form in zip(NEEDED, forms, strict=True) if not form):
             tokens = self._numbers.read(batch.label(role), batch.cells(role), whole=True)
             if (usable := (tokens > 0) & (tokens < 1e30)).any():
                 tokens, many = tokens[usable], counts[usable]
                 too_short |= bool(tokens.sum() < SHORTEST[role] * many.sum() or (tokens % 1).any())
-                if np.ptp(many) and len(many) >= 5:  # Totals grow with the count; means do not.
-                    follows.append(np.log(tokens / many).std() / (np.log(tokens).std() + 1e-9))
+                too_long &= bool(tokens.mean() >= LONGEST[role])
+                if np.ptp(many) and len(many) >= 5:
+                    follows.append(_spread_left(tokens, many))
         ratio = np.mean(follows) if follows else 1
         is_report = batch.has("time") and names.role_of(batch.label("count")) == "count"
-        if too_short or "mean" in forms or not (ratio < 0.7 or (is_report and ratio <= 1)):
+        if (
+            too_short
+            or "mean" in forms
+            or not (ratio < FOLLOWS or (is_report and too_long and ratio <= 1))
+        ):
             raise Question(
                 f"By {batch.label('count')}, a row stands for several requests. Are its tokens "
                 "their total, or the mean for one of them?",
@@ -136,6 +156,45 @@ class Totals:
         width = int(np.median(gaps[steps < 1.2]))
         self.read_as["bucket_s"] = width / SECOND
         return np.full_like(counts, width)
+
+
+def may_count(columns: Columns, column: int) -> bool:
+    """Whether a column of any name holds whole numbers that both counts of tokens grow with."""
+    values = columns.table.numbers(column, *(columns.by_role[role][0] for role in NEEDED))
+    counts, *lengths = values[:, ((values > 0) & (values < 1e30)).all(axis=0)]
+    if len(counts) < 5 or not np.ptp(counts) or (counts % 1).any():
+        return False
+    return all(
+        np.ptp(tokens)
+        and tokens.sum() >= SHORTEST[role] * counts.sum()
+        and _spread_left(tokens, counts) < FOLLOWS
+        for role, tokens in zip(NEEDED, lengths, strict=True)
+    )
+
+
+def look_like_totals(rows: Traffic) -> bool:
+    """Whether rows are whole minutes apart, and too long for single requests."""
+    return (
+        rows.arrival_us is not None
+        and len(rows) >= 5
+        and not (np.diff(rows.arrival_us) % MINUTE).any()
+        and bool(np.ptp(rows.arrival_us))
+        and all(getattr(rows, f"{role}_tokens").mean() >= LONGEST[role] for role in NEEDED)
+    )
+
+
+def _spread_left(tokens: NDArray[Any], counts: NDArray[Any]) -> float:
+    """Dividing by the count takes spread out of totals, and adds it to means."""
+    return float(np.log(tokens / counts).std() / (np.log(tokens).std() + 1e-9))
+
+
+def _only_grows(batch: Batch) -> bool:
+    """A cumulative counter falls only at a restart. Those of several servers are added up."""
+    counts = batch.values["count"]
+    if batch.has("time"):
+        counts = np.bincount(np.unique(batch.values["time"], return_inverse=True)[1], counts)
+    steps = np.diff(counts)
+    return bool((steps > 0).sum() >= 3 + 5 * (steps < 0).sum())
 
 
 def _form_in(label: str) -> str | None:
