@@ -20,7 +20,7 @@ from simulation.traffic.readers.outcome import BadFile, Reading
 from simulation.traffic.readers.selection import Selection
 from simulation.traffic.readers.source import check_kept
 from simulation.traffic.readers.table import Table
-from simulation.traffic.readers.totals import Totals
+from simulation.traffic.readers.totals import UNCOUNTED, Totals, look_like_totals
 from simulation.traffic.readers.usage import Usage
 from simulation.traffic.traffic import Integers, Traffic
 
@@ -74,6 +74,8 @@ class TableReader:
         traffic = Traffic.concatenate(parts) if parts else None
         if traffic and self.totals:
             traffic = self.totals.expand(traffic, self.selection)
+        elif traffic and not self.options.count_column and look_like_totals(traffic):
+            raise self.columns.question("count", UNCOUNTED)
         self.table.warnings += self.selection.finish(len(traffic or ()))
         if not traffic:
             reasons = " ".join(self.table.skipped.warnings())
