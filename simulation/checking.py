@@ -6,12 +6,12 @@ from functools import lru_cache
 from typing import Any
 
 from dooly_web.errors import describe
-from profiling.costs.configuration import Configuration
+from profiling.costs.configuration import SETTINGS, TRACE_SETTINGS, Configuration
+from profiling.costs.coverage import availability, with_default_backend
 from profiling.costs.engines import ENGINES, VLLM, engine_named
 from profiling.costs.errors import CannotAnswer, TraceNeeded
 from profiling.latency.models import Gpu, ServedModel, revision
 from simulation.config import Config
-from simulation.costing import availability, with_default_backend
 from simulation.deployment import profiled_configuration, resolve
 
 
@@ -60,9 +60,8 @@ def alternatives(config: Config) -> dict[str, dict[str, str]]:
 def _with(current: Configuration, setting: str, value: Any) -> Configuration:
     if setting != "engine" or value == current.engine:
         return replace(current, **{setting: value})
-    shared = {
-        name: getattr(current, name) for name in ("tensor_parallel_size", "dtype", "sampling")
-    }
+    names = [name for name in (*TRACE_SETTINGS, "sampling") if SETTINGS[name].is_of(value)]
+    shared = {name: getattr(current, name) for name in names}
     return with_default_backend(Configuration.of(current.model, current.gpu, value, **shared))
 
 

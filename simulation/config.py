@@ -1,31 +1,31 @@
 """What a user chooses about a deployment: the API's `config`, with its defaults."""
 
+from functools import reduce
+from operator import or_
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from profiling.costs.engines import ENGINES, EVERY_BACKEND, VLLM
+from profiling.costs.engines import ENGINES, EVERY_BACKEND, VLLM, check_backend
 from profiling.costs.errors import CannotAnswer
 from profiling.costs.sampling import AUTO, SAMPLINGS, sampler_of
 from simulation.core.simulator import ROUTERS
-from simulation.engines.args import Args, Dtype, KvCacheDtype, Tokens
+from simulation.engines.args import Args
 from simulation.engines.registry import ARGS, read_args
-from simulation.engines.sglang.settings import SglangArgs
-from simulation.engines.vllm.settings import EngineArgs
 from simulation.inputs import Input, Line
-
-__all__ = ["Config", "Dtype", "EngineArgs", "KvCacheDtype", "SglangArgs", "Tokens"]
 
 if TYPE_CHECKING:
     EngineName: TypeAlias = str
     Backend: TypeAlias = str
     Sampling: TypeAlias = str
     Router: TypeAlias = str
+    AnyArgs: TypeAlias = Args
 else:
     EngineName = Literal[tuple(ENGINES)]
     Backend = Literal[EVERY_BACKEND]
     Sampling = Literal[SAMPLINGS]
     Router = Literal[ROUTERS]
+    AnyArgs = reduce(or_, ARGS.values())
 
 
 def _by_engine(schema: dict[str, Any]) -> None:
@@ -84,7 +84,7 @@ class Config(Input):
     host_cpu: Line | None = Field(
         default=None, description="A profiled CPU. Default: your own host's, else the best known."
     )
-    engine_args: EngineArgs | SglangArgs = EngineArgs()
+    engine_args: AnyArgs = ARGS[VLLM.name]()
 
     @model_validator(mode="before")
     @classmethod
@@ -101,7 +101,7 @@ class Config(Input):
     def _is_the_engines(cls, backend: str | None, info: ValidationInfo) -> str | None:
         if backend and "engine" in info.data:
             try:
-                ENGINES[info.data["engine"]].check_backend(backend)
+                check_backend(ENGINES[info.data["engine"]], backend)
             except CannotAnswer as error:
                 raise ValueError(str(error)) from None
         return backend
@@ -121,7 +121,7 @@ class Config(Input):
     @classmethod
     def _read_as_the_engines(cls, given: Any, info: ValidationInfo) -> Args:
         if "engine" not in info.data:  # It was refused, which is error enough.
-            return EngineArgs()
+            return ARGS[VLLM.name]()
         refuse_inside_engine_args(given)
         return read_args(info.data["engine"], given)
 

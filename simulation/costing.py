@@ -11,12 +11,9 @@ from profiling.costs import roofline, snapshot, sustained_load
 from profiling.costs.attention_model import PARAMS_SIZE
 from profiling.costs.configuration import Configuration
 from profiling.costs.coverage import (
-    Availability,
     Coverage,
     Part,
-    availability,
     coverage_of,
-    with_default_backend,
 )
 from profiling.costs.engines import release
 from profiling.costs.fits import AttentionFit, Curve, HostFit
@@ -25,15 +22,6 @@ from profiling.costs.sourcing import ERROR_EXTRAPOLATED
 from profiling.costs.store import Store
 from simulation.core.costs import HOST_SHAPE, PHASES, StepCosts, SustainedLoad
 from simulation.core.result import Usage
-
-__all__ = [
-    "Availability",
-    "Costing",
-    "Report",
-    "availability",
-    "costing_for",
-    "with_default_backend",
-]
 
 NOTABLE_SHARE = 0.01
 
@@ -67,6 +55,13 @@ class _Spent(NamedTuple):
     def estimate_error(self) -> float:
         outside = self.outside_ms / self.ms if self.ms else 0.0
         return self.part.origin.evidence.error + outside * ERROR_EXTRAPOLATED
+
+
+def _source(spent: Sequence[_Spent]) -> str:
+    """The weakest that has a notable share. If nothing ran, the weakest of all."""
+    notable_ms = NOTABLE_SHARE * sum(each.ms for each in spent)
+    notable = [each for each in spent if each.ms > notable_ms]
+    return max((each.source for each in notable or spent), key=SOURCES.index)
 
 
 def _weighted(spent: Sequence[_Spent], error: Callable[[_Spent], float]) -> float:
@@ -107,17 +102,17 @@ class Costing:
         """Shared between callers, so not to be written to."""
         return _step_costs(self, max_num_batched_tokens, max_num_seqs, http)
 
+    def source(self, usage: Usage) -> str:
+        return _source(list(self._spent(usage, http=False)))
+
     def report(self, usage: Usage, http: bool = False) -> Report:
         spent = sorted(self._spent(usage, http), key=lambda each: -each.ms)
         total = sum(each.ms for each in spent) or 1.0
         rows = [self._row(each, total) for each in spent]
-        sources = [row["source"] for row in rows if row["time_share"] > NOTABLE_SHARE]
-        # With every request rejected no signature has a share, which makes none measured.
-        source = max(sources or [row["source"] for row in rows], key=SOURCES.index)
         estimated = sum(e.ms if e.part.origin.source == ESTIMATED else e.outside_ms for e in spent)
         return Report(
             signatures=rows,
-            source=source,
+            source=_source(spent),
             warnings=list(self._warnings(spent, total)),
             held_out_error=_weighted(spent, lambda each: each.held_out_error or 0.0),
             estimated_share=estimated / total,

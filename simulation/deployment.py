@@ -6,49 +6,36 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from profiling.costs.collectives import check_world_size
-from profiling.costs.configuration import Configuration
-from profiling.costs.coverage import coverage_of
-from profiling.costs.engines import VLLM
+from profiling.costs.configuration import SETTINGS, Configuration
+from profiling.costs.coverage import coverage_of, with_default_backend
 from profiling.costs.errors import CannotAnswer
 from profiling.costs.records import Gpu, Trace
 from profiling.costs.store import Store
 from simulation.config import Config
 from simulation.core.costs import StepCosts
 from simulation.core.settings import Settings
-from simulation.costing import Costing, costing_for, with_default_backend
+from simulation.costing import Costing, costing_for
 from simulation.engines.registry import SIMULATED
-from simulation.engines.startup import ELEMENT_BYTES, Load, MemoryBudget, Started
-
-__all__ = ["ELEMENT_BYTES", "Deployment", "Launch", "launch", "profiled_configuration", "resolve"]
+from simulation.engines.startup import MemoryBudget, ModelOnGpu
 
 
 @dataclass(frozen=True)
 class Launch:
-    """A configuration that starts, whether or not anything is known of its costs."""
+    """A configuration that starts. Its `config` has every default filled in."""
 
     config: Config
     settings: Settings
     trace: Trace
     gpu: Gpu
-
-
-@dataclass(frozen=True)
-class Deployment:
-    """A configuration that starts. Its `config` has every default filled in."""
-
-    config: Config
-    costing: Costing
-    settings: Settings
     memory: MemoryBudget
     warnings: tuple[str, ...]
 
-    @property
-    def trace(self) -> Trace:
-        return self.costing.trace
 
-    @property
-    def gpu(self) -> Gpu:
-        return self.costing.gpu
+@dataclass(frozen=True)
+class Deployment(Launch):
+    """One whose costs are known."""
+
+    costing: Costing
 
     def step_costs(self) -> StepCosts:
         return self.costing.step_costs(
@@ -62,7 +49,7 @@ class Deployment:
         """In words, what rejects a request as too long."""
         engine, settings = self.config.engine_args.ENGINE, self.settings
         words = f"{engine.setting('max_model_len')} is {settings.max_model_len:,}"
-        if engine == VLLM:
+        if settings.longest_request >= settings.max_model_len:
             return words
         return f"{words}, and {engine.title} serves up to {settings.longest_request:,} tokens"
 
@@ -70,8 +57,8 @@ class Deployment:
     def launch_command(self) -> str:
         """The command that starts one replica."""
         named = replace(self.costing.configuration, model=self.config.model)
-        load = Load(named, self.trace, self.gpu)
-        return shlex.join(SIMULATED[self.config.engine].command(self.config.engine_args, load))
+        model = ModelOnGpu(named, self.trace, self.gpu)
+        return shlex.join(SIMULATED[self.config.engine].command(self.config.engine_args, model))
 
 
 def profiled_configuration(config: Config, store: Store | None = None) -> Configuration:
@@ -87,7 +74,7 @@ def profiled_configuration(config: Config, store: Store | None = None) -> Config
         engine_version=config.engine_version or "",
         **config.engine_args.profiled(),
     )
-    if config.expert_routing and config.engine == VLLM.name:
+    if config.expert_routing and SETTINGS["load_format"].is_of(config.engine):
         configuration = replace(configuration, load_format="dummy")
     if config.attention_backend:
         return replace(configuration, attention_backend=config.attention_backend)
@@ -101,29 +88,28 @@ def resolve(config: Config, store: Store | None = None) -> Deployment:
     """
     with _blaming_own_names(config):
         costing = costing_for(profiled_configuration(config, store), store)
-    load = Load(
+    model = ModelOnGpu(
         costing.configuration, costing.trace, costing.gpu, costing.sampler_bytes_per_request
     )
-    filled, start = _start(config, load)
-    return Deployment(filled, costing, start.settings, start.memory, start.warnings)
+    return Deployment(**vars(_start(config, model)), costing=costing)
 
 
 def launch(config: Config) -> Launch:
     """As `resolve`, but it needs only the trace."""
     with _blaming_own_names(config):
         coverage = coverage_of(profiled_configuration(config))
-    filled, start = _start(config, Load(coverage.configuration, coverage.trace, coverage.gpu))
-    return Launch(filled, start.settings, coverage.trace, coverage.gpu)
+    return _start(config, ModelOnGpu(coverage.configuration, coverage.trace, coverage.gpu))
 
 
-def _start(config: Config, load: Load) -> tuple[Config, Started]:
-    start = SIMULATED[config.engine].started(config.engine_args, load)
+def _start(config: Config, model: ModelOnGpu) -> Launch:
+    start = SIMULATED[config.engine].start(config.engine_args, model)
     filled = {
-        "engine_version": load.trace.engine_version,
-        "attention_backend": load.configuration.attention_backend,
+        "engine_version": model.trace.engine_version,
+        "attention_backend": model.configuration.attention_backend,
         "engine_args": config.engine_args.model_copy(update=start.chosen),
     }
-    return config.model_copy(update=filled), start
+    config = config.model_copy(update=filled)
+    return Launch(config, start.settings, model.trace, model.gpu, start.memory, start.warnings)
 
 
 @contextmanager

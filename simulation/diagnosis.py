@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from profiling.costs.engines import VLLM, Engine
+from profiling.costs.engines import Engine
 from simulation.core.result import Result
 from simulation.core.settings import Settings
 from simulation.core.workload import Workload
@@ -49,13 +49,15 @@ def time_shares(result: Result, signatures: Iterable[Mapping[str, Any]]) -> dict
         return spent_ms
     for row in signatures:
         if row["axis"] != "host":
-            spent_ms[_part(row["op"])] += row["time_ms"]
+            spent_ms[_part(row["op"], row["axis"])] += row["time_ms"]
     spent_ms["host"] = max(_busy_ms(result) - sum(spent_ms.values()), 0)
     return {part: round(ms / sum(spent_ms.values()), 4) for part, ms in spent_ms.items()}
 
 
-def _part(op: str) -> str:
-    if op in ("attention", "moe"):
+def _part(op: str, axis: str) -> str:
+    if axis == "batch":
+        return "attention"
+    if op == "moe":
         return op
     if op in ("all_reduce", "all_gather", "reduce_scatter"):
         return "communication"
@@ -77,15 +79,14 @@ def bottleneck(
     settings: Settings,
     metrics: Mapping[str, Any],
     shares: Mapping[str, float],
-    engine: Engine = VLLM,
+    engine: Engine,
 ) -> str:
     """A sentence or two."""
     if not metrics["completed"]:
         return f"No request fits within {engine.setting('max_model_len')}."
     had_a_queue = result.timeline.waiting.max() >= 1
     if count := metrics["preemptions"]:
-        event = "preemption" if engine == VLLM else "retraction"
-        limit = f"KV cache: {count:,} {event}{'s' if count > 1 else ''}"
+        limit = f"KV cache: {count:,} {engine.preemption}{'s' if count > 1 else ''}"
     elif had_a_queue and result.peak_running >= settings.max_num_seqs:
         name = engine.setting("max_num_seqs")
         limit = f"{name}: {settings.max_num_seqs:,} ran at once while others waited"

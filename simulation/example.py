@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from django.db import IntegrityError, transaction
 
-from profiling.costs.configuration import ATTENTION_BACKENDS
+from profiling.costs.engines import VLLM
 from profiling.latency.models import revision
 from simulation.models import Comparison, Work
 from simulation.specs import ComparisonSpec
@@ -15,7 +15,7 @@ MODEL = "meta-llama/Meta-Llama-3.1-8B"
 GPU = "H100-SXM"
 SPEC = {
     "configs": [
-        {"model": MODEL, "gpu": GPU, "attention_backend": backend} for backend in ATTENTION_BACKENDS
+        {"model": MODEL, "gpu": GPU, "attention_backend": backend} for backend in VLLM.backends
     ],
     "workload": {"synthetic": {"preset": "chat", "rate": 12}},
     "slo": {"ttft_ms": {"p99": 500}, "tpot_ms": {"p99": 25}},

@@ -15,7 +15,7 @@ from profiling.costs.store import Store
 from profiling.costs.stores import default_store
 from profiling.costs.traces import find_trace
 from simulation import bands, diagnosis, steady
-from simulation.config import Config, EngineArgs
+from simulation.config import Config
 from simulation.core.costs import StepCosts
 from simulation.core.metrics import summarize
 from simulation.core.result import Result, Timeline
@@ -32,7 +32,6 @@ QUICK_EFFORT = 20_000_000
 MOST_EFFORT = 20_000_000_000
 BAND_REPLICAS = 16
 HOST_BOUND = 0.25
-LEAST_USUAL_CHUNK = 2048
 NO_SLO = Slo()
 
 Progress = Callable[[float], None]
@@ -282,12 +281,8 @@ def with_fleet(deployment: Deployment, **fleet: Any) -> Deployment:
 
 def effort(config: Config, workload: Workload) -> NDArray[np.int64]:
     """What each request costs to simulate: a unit for each token generated and block filled."""
-    args = config.engine_args
-    if isinstance(args, EngineArgs):
-        chunks = [args.block_size, args.max_num_batched_tokens, args.long_prefill_token_threshold]
-    else:  # It does no work for each page.
-        chunks = [max(args.chunked_prefill_size or 0, 0), LEAST_USUAL_CHUNK]
-    return workload.output_tokens + workload.input_tokens // min(filter(None, chunks)) + 20
+    turns = workload.input_tokens // config.engine_args.prompt_tokens_per_turn
+    return workload.output_tokens + turns + 20
 
 
 def least_effort(config: Config, demand: Demand) -> int:

@@ -6,22 +6,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from profiling.costs import fits
-from profiling.costs.attention_model import MODES, attention_ms
 from profiling.costs.configuration import Configuration
-from profiling.costs.engines import SGLANG, engine_named
+from profiling.costs.coverage import with_default_backend
+from profiling.costs.engines import engine_named
 from profiling.costs.errors import BadData, CannotAnswer
-from profiling.costs.formats import ESTIMATED, MEASURED, SOURCES
 from profiling.costs.sampling import AUTO
 from profiling.costs.store import Store
 from profiling.costs.stores import BundleStore
 from simulation.config import Config
-from simulation.costing import NOTABLE_SHARE, with_default_backend
+from simulation.core import costs
+from simulation.core.batch import DECODE, MIXED, PREFILL, Batch
+from simulation.core.step_timer import StepTimer
 from simulation.deployment import resolve
 
 __all__ = ["Step", "StepModel"]
 
-CORE_STAGES = ("schedule", "prepare", "plan", "launch", "sample", "update")
+LONG_RUN_MS = 3.6e6
 
 
 class Step(NamedTuple):
@@ -62,58 +62,38 @@ class StepModel:
             deployment = resolve(Config.model_validate(given), store)
         except (BadData, CannotAnswer) as error:
             raise ValueError(str(error)) from None
-        self._costing = deployment.costing
+        self._costing, self._settings = deployment.costing, deployment.settings
         self.engine_version, self.host_cpu = deployment.trace.engine_version, self._costing.host_cpu
-        stages = ("body", "head", *CORE_STAGES)
-        self._parts = [part for part in self._costing.parts() if part.operation.stage in stages]
-        self._is_sglang = wanted.engine == SGLANG.name
-        self._full, self._piecewise = deployment.settings.graph_tables()
+        self._mixes = engine_named(wanted.engine).mixes_steps
 
-    def step(self, batch: Sequence[tuple[int, int]]) -> Step:
-        """`batch` has a pair for each request: its tokens already cached, and those it runs now."""
+    def step(self, batch: Sequence[tuple[int, int]], sustained: bool = False) -> Step:
+        """`batch` has a pair for each request: its tokens already cached, and those it runs now.
+
+        The GPU is rested or, if `sustained`, throttled by a long run of such steps.
+        """
         rows = np.array(batch)
         is_pairs = rows.ndim == 2 and rows.shape[1] == 2 and rows.dtype.kind in "iu" and len(rows)
-        if not is_pairs or (rows < [0, 1]).any() or (rows >= 2**24).any():
+        if not is_pairs or (rows < [0, 1]).any() or max(rows.max(), rows[:, 1].sum()) >= 2**24:
             raise ValueError("A batch is a list of (cached tokens >= 0, new tokens >= 1).")
-        cached, new = np.ascontiguousarray(rows.T, np.int64)
-        requests, tokens = len(rows), int(new.sum())
-        mode, padded = self._graph(tokens, is_decode=tokens == requests)
-        admitted = {"new_requests": (cached == 0).sum(), "new_tokens": new[cached == 0].sum()}
-        on_host = {"mode": mode, "requests": requests, "tokens": tokens, **admitted}
+        (cached, new), step = rows.T, Batch(len(rows))
+        step.computed[:], step.scheduled[:] = cached, new
+        step.size, step.tokens, step.num_admitted = len(rows), new.sum(), (cached == 0).sum()
+        step.kind = MIXED if self._mixes else DECODE if step.tokens == step.size else PREFILL
+        step.load_ms = LONG_RUN_MS * sustained
 
-        spent = []
-        for call, origin in self._parts:
-            fit = origin.model
-            if isinstance(fit, fits.AttentionFit):
-                ms, swept = attention_ms(fit.params, cached, new, requests, MODES.index(mode))
-            elif isinstance(fit, fits.HostFit):
-                ms, swept = fit.predict([on_host])[0], fit.covers_mode[MODES.index(mode)]
-            else:
-                size = np.array([padded if call.stage == "body" else requests], float)
-                ms, swept = fit.ms(size)[0], fit.covers(size)[0]
-            spent.append(
-                (call.stage, call.calls * float(ms), origin.source if swept else ESTIMATED)
-            )
+        # A batch may be larger than the engine's. Its tables then grow by doubling.
+        tokens = max(self._settings.max_num_batched_tokens, 1 << (step.tokens - 1).bit_length())
+        requests = max(self._settings.max_num_seqs, 1 << (step.size - 1).bit_length())
+        step_costs = self._costing.step_costs(tokens, requests)
+        timer = StepTimer(self._settings, step_costs)
+        timer.launch(step, int(new[cached == 0].sum()), 0.0, 0.0)
+        timer.core_s(step, costs.UPDATE)
 
-        def total(*stages: str) -> float:
-            return sum(ms for stage, ms, _ in spent if stage in stages)
-
-        gpu_ms, host_ms = total("body", "head"), total(*CORE_STAGES)
-        notable = [source for _, ms, source in spent if ms > NOTABLE_SHARE * (gpu_ms + host_ms)]
-        waits = self._costing.waits_for_gpu or self._costing.prefill_waits and mode != "full"
-        idle_ms = total("plan") if waits else 0.0
-        source = max(notable, key=SOURCES.index, default=MEASURED)
-        return Step(max(gpu_ms + idle_ms, host_ms), gpu_ms, host_ms, source)
-
-    def _graph(self, tokens: int, is_decode: bool) -> tuple[str, int]:
-        """The step's mode, and its tokens with padding."""
-        tables = {"full": self._full} if is_decode else {}
-        if not (is_decode and self._is_sglang):
-            tables["piecewise"] = self._piecewise
-        for mode, table in tables.items():
-            if tokens < len(table) and table[tokens]:
-                return mode, int(table[tokens])
-        return "none", tokens
+        usage, idle_ms = timer.usage(), 0.0
+        if timer.waits_for(step):
+            idle_ms = (usage.host_features * step_costs.host_ms)[costs.PLAN].sum()
+        ms = float(max(step.gpu_ms + idle_ms, step.host_ms))
+        return Step(ms, step.gpu_ms, step.host_ms, self._costing.source(usage))
 
 
 def _exported_sampling(store: BundleStore, model: str) -> str:

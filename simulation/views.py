@@ -13,10 +13,11 @@ from django.views.decorators.http import require_safe
 
 from dooly_web.access import admits_guest, may_change, owner_of
 from profiling.costs import snapshot
-from profiling.costs.configuration import DTYPES, VARIANTS
+from profiling.costs.configuration import engine_settings
 from profiling.costs.engines import ENGINES, Engine
 from profiling.costs.sampling import AUTO
 from profiling.latency.models import Gpu, Trace
+from profiling.probe.samplers import SAMPLERS
 from simulation import checking, tasks
 from simulation.comparing import charts, keeping, reuse, table
 from simulation.comparing.columns import columns_of
@@ -104,8 +105,7 @@ def _page(request: HttpRequest, shown: Comparison) -> HttpResponse:
     }
     choices |= checking.choices() | {
         "engines": engines,
-        "dtype": DTYPES,
-        "sampling": (AUTO, *VARIANTS["sampling"]),
+        "sampling": (AUTO, *SAMPLERS),
         "router": ROUTERS,
     }
     context = {"form": form, "choices": choices, **_results(request, shown)}
@@ -124,6 +124,11 @@ def _engine_form(engine: Engine) -> dict[str, Any]:
         "versions": sorted(set(versions)),
         "host_cpus": snapshot.current().host_cpus_of(engine.name),
         "numbers": [name for name, value in args.items() if not isinstance(value, bool | str)],
+        "selects": {
+            name: [engine.value(name, value) for value in setting.choices]
+            for name, setting in engine_settings(engine.name).items()
+            if setting.choices
+        },
         "switches": [name for name, value in args.items() if isinstance(value, bool)],
     }
 

@@ -14,12 +14,12 @@ from profiling.costs.errors import CannotAnswer
 from profiling.costs.fits import Point
 from profiling.costs.formats import Operation, SignatureFields
 from profiling.costs.records import Gpu
+from profiling.probe.engines import Adapter
 
 FIGURES = Path(__file__).parent / "data" / "all-reduce.csv"
 CREDIT = "NVIDIA's aiconfigurator-core 0.12.0"
 WORLD_SIZES = (2, 4, 8)
 STAND_INS = {True: "A100-SXM-80GB", False: "L40S"}  # By whether the GPU has NVLink.
-MEASURING_ENGINES = ("vllm",)  # Those whose communicator the probe can set up.
 
 
 @cache
@@ -77,7 +77,7 @@ def can_measure(operation: Operation, engine: str, gpus: int) -> bool:
     """Whether a host with this many like GPUs can."""
     if not operation.is_collective:
         return True
-    return engine in MEASURING_ENGINES and operation.signature.dims["world_size"] <= gpus
+    return Adapter(engine).measures_collectives and operation.signature.dims["world_size"] <= gpus
 
 
 def check_world_size(size: int) -> None:

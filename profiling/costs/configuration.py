@@ -2,35 +2,44 @@
 
 import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from itertools import product
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
-from profiling.costs.engines import ENGINES, VLLM, engine_named, release
+from profiling.costs.engines import (
+    ENGINES,
+    EVERY_BACKEND,
+    VLLM,
+    Engine,
+    check_backend,
+    engine_named,
+    release,
+)
 from profiling.costs.errors import CannotAnswer
-from profiling.costs.sampling import AUTO
+from profiling.costs.sampling import AUTO, SAMPLINGS
 from profiling.probe.samplers import SAMPLERS
 
-ATTENTION_BACKENDS = VLLM.backends
-DTYPES = ("auto", "bfloat16", "float16")
-KV_CACHE_DTYPES = ("auto", "fp8")
-LOAD_FORMATS = ("auto", "dummy")
-
-
-def variants(engine: str) -> Mapping[str, tuple[Any, ...]]:
-    """The values that a trace's signatures are listed under. Any other block size works as well."""
-    known = ENGINES.get(engine, VLLM)
-    return {
-        "attention_backend": known.backends,
-        "kv_cache_dtype": KV_CACHE_DTYPES,
-        "block_size": (known.block_size,),
-        "sampling": tuple(SAMPLERS),
-        "load_format": LOAD_FORMATS,
-    }
-
-
-VARIANTS = variants(VLLM.name)
 DEFAULT_LIMITS: Mapping[str, int] = {"tokens": 16384, "requests": 1024, "context": 131072}
+
+
+class Setting(NamedTuple):
+    """From this follow the key in a config, the flags of the commands, and what is stored."""
+
+    default: Any  # Its type is the setting's.
+    changes: Literal["trace", "signatures"]  # A trace serves every value of the second kind.
+    choices: tuple[str, ...] = ()
+    in_engine_args: bool = True
+    only: Engine | None = None  # No other engine has it.
+    implied: bool = False  # A signature names it only if it is not the default.
+    description: str | None = None
+
+    def is_of(self, engine: str) -> bool:
+        return self.only is None or self.only.name == engine
+
+
+def _setting(*facts: Any, **more: Any) -> Any:
+    setting = Setting(*facts, **more)
+    return field(default=setting.default, metadata={"setting": setting})
 
 
 @dataclass(frozen=True)
@@ -39,15 +48,24 @@ class Configuration:
 
     model: str
     gpu: str
-    engine: str = "vllm"
-    attention_backend: str = "FLASH_ATTN"
-    tensor_parallel_size: int = 1
-    dtype: str = "auto"
-    kv_cache_dtype: str = "auto"
-    block_size: int = 16
-    enforce_eager: bool = False
-    sampling: str = AUTO
-    load_format: str = "auto"
+    engine: str = VLLM.name
+    attention_backend: str = _setting(
+        VLLM.backends[0], "signatures", EVERY_BACKEND, in_engine_args=False
+    )
+    tensor_parallel_size: int = _setting(1, "trace", in_engine_args=False)
+    dtype: str = _setting("auto", "trace", ("auto", "bfloat16", "float16"))
+    kv_cache_dtype: str = _setting("auto", "signatures", ("auto", "fp8"))
+    block_size: int = _setting(VLLM.block_size, "signatures")
+    enforce_eager: bool = _setting(False, "trace", only=VLLM)
+    sampling: str = _setting(AUTO, "signatures", SAMPLINGS, in_engine_args=False)
+    load_format: str = _setting(
+        "auto",
+        "signatures",
+        ("auto", "dummy"),
+        only=VLLM,
+        implied=True,
+        description="In FP8, dummy weights are nearly all 0, and multiply faster.",
+    )
     # These two choose among measurements, so they are no settings. Empty: the default.
     host_cpu: str = ""
     engine_version: str = ""
@@ -70,29 +88,24 @@ class Configuration:
     def check(self) -> None:
         """Raises CannotAnswer for a setting that is another engine's."""
         engine = engine_named(self.engine)
-        engine.check_backend(self.attention_backend)
-        if self.enforce_eager and engine != VLLM:
-            raise CannotAnswer(
-                f"enforce_eager is vLLM's. {engine.title}'s steps without graphs run the same "
-                "kernels, and are measured with the rest.",
-                "enforce_eager",
-            )
+        check_backend(engine, self.attention_backend)
+        for name in self._unusual().keys() & SETTINGS:
+            if (owner := SETTINGS[name].only) and owner != engine:
+                raise CannotAnswer(f"{name} is {owner.title}'s, and not {engine.title}'s.", name)
 
     @property
     def settings(self) -> dict[str, Any]:
         """All but the model, the hardware and the engine's version."""
-        others = ("model", "gpu", "host_cpu", "engine_version")
-        return {name: value for name, value in vars(self).items() if name not in others}
+        return {name: getattr(self, name) for name in ("engine", *SETTINGS)}
 
     def as_config(self) -> dict[str, Any]:
         """As the API's `config`, which has the engine's own names."""
-        engine, main = engine_named(self.engine), {k: v for k, v in vars(self).items() if v}
-        names = ("dtype", "kv_cache_dtype", "block_size", "enforce_eager")
-        args = {engine.setting(name): main.pop(name) for name in names if name in main}
-        if main.pop("load_format") != "auto":
-            args["load_format"] = self.load_format
-        if self.kv_cache_dtype == "fp8":
-            args["kv_cache_dtype"] = engine.fp8
+        engine, inside = engine_named(self.engine), engine_settings(self.engine)
+        args = {engine.setting(name): engine.value(name, getattr(self, name)) for name in inside}
+        main = {name: value for name, value in vars(self).items() if value and name not in SETTINGS}
+        main |= {
+            name: getattr(self, name) for name in SETTINGS if not SETTINGS[name].in_engine_args
+        }
         return main | {"engine_args": args}
 
     def profile_command(self) -> str:
@@ -110,6 +123,37 @@ class Configuration:
         defaults["attention_backend"] = None
         defaults["block_size"] = ENGINES.get(self.engine, VLLM).block_size
         return {name: own for name in defaults if (own := getattr(self, name)) != defaults[name]}
+
+
+SETTINGS: Mapping[str, Setting] = {
+    each.name: each.metadata["setting"] for each in fields(Configuration) if each.metadata
+}
+TRACE_SETTINGS = [name for name, each in SETTINGS.items() if each.changes == "trace"]
+SIGNATURE_SETTINGS = [name for name, each in SETTINGS.items() if each.changes == "signatures"]
+IMPLIED = {name: each.default for name, each in SETTINGS.items() if each.implied}
+
+
+def engine_settings(engine: str) -> dict[str, Setting]:
+    """Those that are among this engine's `engine_args`."""
+    return {
+        name: each for name, each in SETTINGS.items() if each.in_engine_args and each.is_of(engine)
+    }
+
+
+def trace_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """What tells traces apart. It holds no default, so a new setting leaves it as it is."""
+    given = sorted(values.keys() & TRACE_SETTINGS)
+    return {name: values[name] for name in given if values[name] != SETTINGS[name].default}
+
+
+def variants(engine: str) -> Mapping[str, tuple[Any, ...]]:
+    """The values that a trace's signatures are listed under. Any other block size works as well."""
+    known = ENGINES.get(engine, VLLM)
+    return {name: SETTINGS[name].choices for name in SIGNATURE_SETTINGS} | {
+        "attention_backend": known.backends,
+        "block_size": (known.block_size,),
+        "sampling": tuple(SAMPLERS),
+    }
 
 
 def combinations(choices: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:

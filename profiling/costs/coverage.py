@@ -125,7 +125,8 @@ def _cover(configuration: Configuration, snapshot: Snapshot) -> Coverage:
 def with_default_backend(configuration: Configuration, store: Store | None = None) -> Configuration:
     """With the attention backend that the engine picks: the GPU's first choice that can run it."""
     snapshot = snapshots.current(store)
-    backends = support.preferred_backends(configuration.engine, snapshot.gpu(configuration.gpu))
+    gpu = snapshot.gpu(configuration.gpu)
+    backends = engine_named(configuration.engine).preferred_backends(gpu)
     choices = [replace(configuration, attention_backend=backend) for backend in backends]
     for choice in choices:
         with suppress(CannotAnswer):

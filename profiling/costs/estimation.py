@@ -92,7 +92,7 @@ class Estimator:
         own = neighbours.sizes(signature)
         fixed = [*(own.get(name, 0) for name in self.dims), *subject.work.model_dump().values()]
         if signature.axis == "batch":
-            fixed.append(own["num_heads"] / own["num_kv_heads"])
+            fixed += signature.layer.ratios(signature.dims)
             varying = [_describe_batch(at) for at in where]
         else:
             # Some kernels are several times slower when the rows are not aligned.

@@ -114,9 +114,7 @@ class AttentionFit:
         gpu: Gpu,
     ) -> None:
         signature = subject.signature
-        params, self.held_out_error = attention_model.fit(
-            points, signature.dims.get("window"), limits
-        )
+        params, self.held_out_error = attention_model.fit(points, signature.cache.window, limits)
         self.params = attention_model.with_floor(params, *roofline.attention_rates(signature, gpu))
         times = np.array([point["median_ms"] for point in points])
         misses = np.abs(np.log(self.predict([point["at"] for point in points]) / times))

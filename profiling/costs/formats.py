@@ -4,11 +4,13 @@ import hashlib
 import json
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from profiling.costs.configuration import SIGNATURE_SETTINGS, trace_settings
 from profiling.costs.errors import BadData
+from profiling.costs.layers import ATTENTION, LAYER_KINDS, Cache, LayerKind
 from profiling.probe.sweeps.batches import reach
 from profiling.probe.sweeps.curves import ALIGNED_TO
 
@@ -24,11 +26,15 @@ Bytes = Annotated[float, Field(ge=0, lt=2**62)]
 Amount = Annotated[float, Field(ge=0)]
 Milliseconds = Annotated[float, Field(gt=0, lt=1e9)]
 Mode = Literal["full", "piecewise", "none"]
-Setting = Literal["attention_backend", "kv_cache_dtype", "block_size", "sampling", "load_format"]
 HostStage = Literal[
     "schedule", "prepare", "plan", "launch", "sample", "update",
     "submit", "admit", "deliver", "emit", "http_in", "http_out",
 ]  # fmt: skip
+
+if TYPE_CHECKING:
+    Setting: TypeAlias = str
+else:
+    Setting = Literal[tuple(SIGNATURE_SETTINGS)]
 
 # The limits of a sweep that matter to each axis. A host cost is a straight line, so has none.
 AXIS_LIMITS = {
@@ -49,6 +55,12 @@ class Record(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
 
 
+def _check_kind(kind: str) -> str:
+    if kind not in LAYER_KINDS:
+        raise ValueError(f"this Dooly knows no layer of the kind {kind[:100]!r}")
+    return kind
+
+
 class SignatureFields(Record):
     op: Name
     axis: Literal["tokens", "requests", "batch", "host"]
@@ -56,21 +68,31 @@ class SignatureFields(Record):
     attrs: dict[str, Any] = {}
 
     @model_validator(mode="after")
-    def _attention_has_a_usable_shape(self) -> Self:
+    def _a_layer_has_a_usable_shape(self) -> Self:
         if self.axis != "batch":
             return self
-        for name in ("num_heads", "num_kv_heads", "head_size", "window"):
+        _check_kind(self.op)
+        for name in (*self.layer.dims, "window"):
             size = self.dims.get(name)
             if not (type(size) is int and 0 < size < 2**31 or name == "window" and size is None):
                 raise ValueError(f"dims.{name} must be a whole number above 0")
         return self
 
     @property
+    def layer(self) -> LayerKind:
+        """Of a signature on the axis `batch`."""
+        return LAYER_KINDS[self.op]
+
+    @property
+    def cache(self) -> Cache:
+        return self.layer.cache(self.dims)
+
+    @property
     def id(self) -> str:
         return f"v{HASH_VERSION}-{digest(self.model_dump())[:24]}"
 
     def __str__(self) -> str:
-        shown = self.dims | {k: v for k, v in self.attrs.items() if k in get_args(Setting)}
+        shown = self.dims | {k: v for k, v in self.attrs.items() if k in SIGNATURE_SETTINGS}
         details = ", ".join(f"{name}={value}" for name, value in shown.items())
         return f"{self.op}({details})"
 
@@ -116,12 +138,24 @@ class Memory(Record):
 
 
 class KvLayers(Record):
+    """So many layers, each with this Cache."""
+
     count: Count
-    elements_per_token: Count
+    elements_per_token: Length
     window: Count | None = None
+    bytes_per_request: Length = 0
+    kind: Annotated[str, AfterValidator(_check_kind)] = ATTENTION
+
+    @model_validator(mode="after")
+    def _keeps_something(self) -> Self:
+        if not self.elements_per_token + self.bytes_per_request:
+            raise ValueError("elements_per_token or bytes_per_request must be above 0")
+        return self
 
 
-class TraceRecord(Record):
+class TraceRecord(Record, extra="allow"):
+    """Any further setting that changed the trace has a key beside these."""
+
     engine: Name
     engine_version: Name
     tensor_parallel_size: Count
@@ -135,6 +169,10 @@ class TraceRecord(Record):
     memory: Memory
     kv_layers: list[KvLayers]
     operations: list[Operation] = Field(min_length=1)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return trace_settings(dict(self))
 
 
 class Provenance(Record):

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from profiling.costs import roofline
+from profiling.costs.configuration import IMPLIED
 from profiling.costs.formats import SignatureFields, Subject
 from profiling.costs.snapshot import Pool
 
 # Attributes that pick another kernel. Neighbours share each one if any does, the first first.
 _KERNEL_CHOICES = (
     "enforce_eager", "attention_backend", "model_runner", "kv_cache_dtype", "compiled", "method",
-    "sampling", "load_format",
+    "sampling", *IMPLIED,
 )  # fmt: skip
 
 
@@ -39,7 +40,7 @@ def of_same_kind(subject: Subject, pools: Iterable[Pool]) -> list[Pool]:
         for pool in pools
         if kind(pool.subject) == kind(subject)
         and "num_experts" not in pool.subject.signature.dims
-        and not roofline.multiplies_fp8(pool.subject.work)
+        and not roofline.is_quantized(pool.subject.work)
     ]
 
 

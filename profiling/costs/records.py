@@ -1,12 +1,21 @@
 """What a store hands out: plain data, the same whether it came from files or from rows."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from profiling.costs.configuration import VARIANTS, Configuration, combinations, variants
+from profiling.costs.configuration import (
+    IMPLIED,
+    SIGNATURE_SETTINGS,
+    TRACE_SETTINGS,
+    Configuration,
+    combinations,
+    variants,
+)
 from profiling.costs.formats import Operation, SignatureFields, Subject, TraceRecord
+from profiling.costs.layers import Cache
 from profiling.costs.sampling import sampler_for
 from profiling.probe.samplers import GREEDY
 
@@ -62,9 +71,7 @@ class Trace:
     model: Model
     engine: str
     engine_version: str
-    tensor_parallel_size: int
-    enforce_eager: bool
-    dtype: str
+    settings: dict[str, Any]  # As `trace_settings` gives them, with the dtype that `auto` became.
     architecture: str
     num_layers: int
     max_model_len: int
@@ -79,18 +86,26 @@ class Trace:
     kv_layers: list[dict[str, Any]]
     operations: list[Any] = field(repr=False)  # Each an Operation, or its JSON.
 
+    @property
+    def dtype(self) -> str:
+        return str(self.settings["dtype"])
+
+    @property
+    def caches(self) -> Counter[Cache]:
+        """The number of layers that keep each."""
+        found: Counter[Cache] = Counter()
+        for layers in map(dict, self.kv_layers):
+            count = layers.pop("count")
+            found[Cache(**layers)] += count
+        return found
+
     def sampler(self, sampling: str) -> str:
         return sampler_for(sampling, self.model.generation_config)
 
     def configuration(self, gpu: str, **settings: Any) -> Configuration:
         """One that runs this trace."""
-        own = {
-            "tensor_parallel_size": self.tensor_parallel_size,
-            "enforce_eager": self.enforce_eager,
-            "dtype": "auto"
-            if self.dtype == self.model.auto_dtypes.get(self.engine)
-            else self.dtype,
-        }
+        is_auto = self.dtype == self.model.auto_dtypes.get(self.engine)
+        own = self.settings | ({"dtype": "auto"} if is_auto else {})
         return Configuration.of(self.model.name, gpu, self.engine, **own | settings)
 
     def operations_with(self, settings: Mapping[str, Any]) -> list[Operation]:
@@ -107,8 +122,9 @@ class Trace:
 
 def trace_fields(record: TraceRecord) -> dict[str, Any]:
     """All of a Trace's but its model and its operations."""
-    values = record.model_dump(exclude={"operations", "memory"})
-    return values | {name: round(size) for name, size in record.memory}
+    names = TraceRecord.model_fields.keys() - {"operations", "memory", *TRACE_SETTINGS}
+    memory = {name: round(size) for name, size in record.memory}
+    return record.model_dump(include=names) | memory | {"settings": record.settings}
 
 
 def every_variant(engine: str, operations: Iterable[Operation]) -> list[Operation]:
@@ -124,7 +140,7 @@ def every_variant(engine: str, operations: Iterable[Operation]) -> list[Operatio
 def _with_settings(operation: Operation, settings: Mapping[str, Any]) -> Operation:
     attrs = operation.signature.attrs | {name: settings[name] for name in operation.varies_with}
     # What a signature was measured with unless it says otherwise.
-    usual = {"load_format": "auto"} | ({"sampling": GREEDY} if operation.stage == "sample" else {})
+    usual = IMPLIED | ({"sampling": GREEDY} if operation.stage == "sample" else {})
     attrs = {name: v for name, v in attrs.items() if name not in usual or usual[name] != v}
     signature = operation.signature.model_copy(update={"attrs": attrs})
     return operation.model_copy(update={"signature": signature})
@@ -176,8 +192,8 @@ class Sweep:
         if (self.profiled_for, self.run.gpu.name, self.run.engine) != asked:
             return False
         plain = Configuration.of(*asked).settings
-        implied = {name: value for name, value in self.signature.attrs.items() if name in VARIANTS}
-        # Few sweeps depend on these two, and then their signatures say so.
-        either = {name: getattr(configuration, name) for name in ("sampling", "load_format")}
+        implied = {k: v for k, v in self.signature.attrs.items() if k in SIGNATURE_SETTINGS}
+        # Few sweeps depend on these, and then their signatures say so.
+        either = {name: getattr(configuration, name) for name in ("sampling", *IMPLIED)}
         made_for = (self.settings or plain | implied) | either
         return made_for.items() <= configuration.settings.items()

@@ -113,11 +113,11 @@ class _Finder:
         return place.engine == self.place.engine and (is_gpu or place.device == self.gpu.name)
 
     def kernels_to_carry(self, place: Place) -> Mapping[str, Pool]:
-        """Each architecture multiplies FP8 weights by kernels of its own, or cannot at all."""
+        """Each architecture multiplies quantized weights by its own kernels, or not at all."""
 
         def portable() -> Mapping[str, Pool]:
             pairs = self.snapshot.gpu_pools[place].items()
-            return {key: p for key, p in pairs if not roofline.multiplies_fp8(p.subject.work)}
+            return {key: p for key, p in pairs if not roofline.is_quantized(p.subject.work)}
 
         if self.carry_error(place) <= ERROR_CARRIED:
             return self.snapshot.gpu_pools[place]

@@ -1,7 +1,7 @@
 """Finds a configuration's trace in a store, or says why there is none."""
 
 from profiling.costs import quantization
-from profiling.costs.configuration import Configuration
+from profiling.costs.configuration import TRACE_SETTINGS, Configuration, trace_settings
 from profiling.costs.engines import VLLM, engine_named, release
 from profiling.costs.errors import CannotAnswer, TraceNeeded
 from profiling.costs.records import Model, Trace
@@ -56,14 +56,10 @@ def find_trace(
 
 def stored_trace(model: Model, configuration: Configuration, store: Store) -> Trace | None:
     """Of several versions, the one asked for, or else the best measured, or else the first."""
-    engine, dtype = configuration.engine, configuration.dtype
-    traces = store.traces(
-        model,
-        engine=engine,
-        tensor_parallel_size=configuration.tensor_parallel_size,
-        enforce_eager=configuration.enforce_eager,
-        dtype=model.auto_dtypes.get(engine, "") if dtype == "auto" else dtype,
-    )
+    engine, wanted = configuration.engine, configuration.settings
+    if wanted["dtype"] == "auto":
+        wanted["dtype"] = model.auto_dtypes.get(engine, "")
+    traces = store.traces(model, engine=engine, settings=trace_settings(wanted))
     by_version = {trace.engine_version: trace for trace in traces}
     if configuration.engine_version:
         return by_version.get(configuration.engine_version)
@@ -76,7 +72,7 @@ def describe(configuration: Configuration) -> tuple[str, str]:
     plain = Configuration(configuration.model, configuration.gpu)
     changed = {
         name: f"{name}={str(getattr(configuration, name)).lower()}"
-        for name in ("tensor_parallel_size", "dtype", "enforce_eager")
+        for name in TRACE_SETTINGS
         if getattr(configuration, name) != getattr(plain, name)
     }
     if configuration.engine != plain.engine or configuration.engine_version:

@@ -9,9 +9,7 @@ from django.db import models, transaction
 from django.db.models.signals import post_delete, post_save
 
 from profiling.costs import formats, quantization, records
-from profiling.costs.configuration import (
-    ATTENTION_BACKENDS,
-)
+from profiling.costs.configuration import SETTINGS, TRACE_SETTINGS
 from profiling.costs.engines import VLLM
 from profiling.costs.errors import unknown_gpu, unknown_model
 from profiling.costs.formats import Operation, Subject
@@ -61,7 +59,7 @@ class Gpu(models.Model):
         default=256, validators=ABOVE_ZERO, help_text="Default of vllm serve."
     )
     default_attention_backend = models.CharField(
-        max_length=40, default="FLASH_ATTN", choices=[(name, name) for name in ATTENTION_BACKENDS]
+        max_length=40, default="FLASH_ATTN", choices=[(name, name) for name in VLLM.backends]
     )
     datasheet = models.TextField(blank=True, help_text="Where the figures come from.")
 
@@ -158,14 +156,12 @@ class ServedModel(models.Model):
 class Trace(models.Model):
     """What one forward pass of a model runs, on any GPU and attention backend."""
 
-    KEY = ("engine", "engine_version", "tensor_parallel_size", "enforce_eager", "dtype")
+    KEY = ("engine", "engine_version", "settings")
 
     model = models.ForeignKey(ServedModel, models.CASCADE, related_name="traces")
     engine = models.CharField(max_length=200)
     engine_version = models.CharField(max_length=200)
-    tensor_parallel_size = models.PositiveIntegerField()
-    enforce_eager = models.BooleanField()
-    dtype = models.CharField(max_length=200)
+    settings = models.JSONField(help_text="Those that changed it and are not the default.")
     architecture = models.CharField(max_length=200)
     num_layers = models.PositiveIntegerField()
     max_model_len = models.PositiveIntegerField()
@@ -188,16 +184,21 @@ class Trace(models.Model):
         ordering = ["id"]
         constraints = [
             models.UniqueConstraint(
-                fields=[
-                    "model", "engine", "engine_version",
-                    "tensor_parallel_size", "enforce_eager", "dtype",
-                ],
+                fields=["model", "engine", "engine_version", "settings"],
                 name="one_trace_per_settings",
             )
-        ]  # fmt: skip
+        ]
 
     def __str__(self) -> str:
         return f"{self.model} on {self.engine} {self.engine_version}"
+
+    @property
+    def every_setting(self) -> dict[str, Any]:
+        return {name: SETTINGS[name].default for name in TRACE_SETTINGS} | self.settings
+
+    @property
+    def tensor_parallel_size(self) -> int:
+        return int(self.every_setting["tensor_parallel_size"])
 
     def store(self, operations: list[Operation]) -> None:
         """Save it with these operations, and list the signatures that they can become."""

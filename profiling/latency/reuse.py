@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from profiling.costs.configuration import Configuration
 from profiling.costs.coverage import coverage_of, needed_limits
-from profiling.costs.engines import ENGINES, release
+from profiling.costs.engines import ENGINES, VLLM, release
 from profiling.costs.errors import CannotAnswer
 from profiling.costs.formats import MEASURED
 from profiling.costs.records import Sweep
@@ -75,13 +75,16 @@ def reuse_among(configurations: Iterable[Configuration], snapshot: Snapshot) -> 
 
 def traced_configurations(gpu: str) -> list[Configuration]:
     """Every traced model, with each engine and backend, at each tensor-parallel size."""
-    traces = Trace.objects.filter(enforce_eager=False).order_by("model__name", "id")
+    rows = Trace.objects.order_by("model__name", "id").values_list(
+        "model__name", "engine", "settings"
+    )
+    sizes = dict.fromkeys(
+        (*row, settings.get("tensor_parallel_size", 1)) for *row, settings in rows
+    )
     return [
         Configuration.of(name, gpu, engine, attention_backend=backend, tensor_parallel_size=size)
-        for engine in ENGINES
-        for name, size in dict.fromkeys(
-            traces.filter(engine=engine).values_list("model__name", "tensor_parallel_size")
-        )
+        for name, engine, size in sorted(sizes, key=lambda each: each[1] != VLLM.name)
+        if engine in ENGINES
         for backend in ENGINES[engine].backends
     ]
 

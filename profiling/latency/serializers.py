@@ -5,6 +5,7 @@ from typing import Any
 
 from rest_framework import serializers
 
+from profiling.costs.configuration import SETTINGS, TRACE_SETTINGS
 from profiling.costs.errors import BadData, Question
 from profiling.costs.quantization import WEIGHT_FORMATS
 from profiling.latency import checkpoints, model_configs
@@ -33,7 +34,18 @@ class GpuSerializer(KnownKeysOnly):
 class TraceSerializer(serializers.ModelSerializer):
     class Meta:
         model = Trace
-        exclude = ["id", "model", "operations", "signatures", "shipped"]
+        exclude = ["id", "model", "settings", "operations", "signatures", "shipped"]
+
+    def get_fields(self) -> dict[str, Any]:
+        kinds = {
+            bool: serializers.BooleanField,
+            int: serializers.IntegerField,
+            str: serializers.CharField,
+        }
+        return super().get_fields() | {
+            name: kinds[type(SETTINGS[name].default)](source=f"every_setting.{name}")
+            for name in TRACE_SETTINGS
+        }
 
 
 class FileField(serializers.JSONField):

@@ -9,8 +9,8 @@ from typing import Any
 from django.db import transaction
 
 from profiling.costs import formats, trace_upgrades
-from profiling.costs.configuration import VARIANTS
-from profiling.costs.engines import ENGINES, release
+from profiling.costs.configuration import variants
+from profiling.costs.engines import ENGINES, VLLM, release
 from profiling.costs.gpu_catalog import GPUS
 from profiling.costs.shipped import (
     DATA,
@@ -30,7 +30,9 @@ def load(folder: Path | None = None) -> None:
     when_changed = partial(_when_changed, dict(Stamp.objects.values_list("name", "value")))
     when_changed("gpus", formats.digest(GPUS), load_gpus)
     when_changed("models", _digest(models), lambda: _load_models(models))
-    when_changed("traces", formats.digest([trace_upgrades.VERSION, VARIANTS]), _upgrade_traces)
+    when_changed(
+        "traces", formats.digest([trace_upgrades.VERSION, variants(VLLM.name)]), _upgrade_traces
+    )
     sampling = [*folder.glob("sampling.csv")]
     when_changed("sampling", _digest(models + sampling), lambda: _load_sampling(sampling))
     when_changed("measurements", _digest(measurements), lambda: _load_measurements(measurements))

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from profiling.costs.configuration import ATTENTION_BACKENDS, Configuration, combinations
-from profiling.costs.engines import SGLANG
+from profiling.costs.configuration import Configuration, combinations
+from profiling.costs.engines import SGLANG, VLLM
 from profiling.probe.samplers import SAMPLERS
 
 PAPER_MODELS = (
@@ -40,7 +40,7 @@ def _each(gpu: str, **choices: Iterable[Any]) -> list[Configuration]:
 
 def paper(gpu: str) -> list[Configuration]:
     """Nine of the models in the Dooly paper, on three attention backends."""
-    return _each(gpu, model=PAPER_MODELS, attention_backend=ATTENTION_BACKENDS)
+    return _each(gpu, model=PAPER_MODELS, attention_backend=VLLM.backends)
 
 
 def shipped(gpu: str) -> list[Configuration]:

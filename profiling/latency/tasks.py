@@ -12,6 +12,7 @@ from profiling.costs.errors import CannotAnswer
 from profiling.costs.traces import INSTALL_HINT
 from profiling.latency import tracing
 from profiling.latency.models import ServedModel
+from profiling.probe import engines
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ def trace_model(model_id: int) -> None:
         return
     error = INSTALL_HINT
     try:
-        if engine := next(filter(tracing.has_engine, ENGINES), None):  # Others, when asked for.
+        if engine := next(filter(engines.is_offered, ENGINES), None):  # Others, when asked for.
             tracing.ensure_trace(Configuration.of(model.name, "", engine))
     except CannotAnswer as refusal:
         error = str(refusal)

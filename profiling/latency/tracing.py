@@ -2,19 +2,19 @@
 
 import atexit
 import json
-import os
 import re
 import subprocess
-import sys
 import tempfile
 import threading
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from django.db import transaction
 
 from profiling.costs import formats
-from profiling.costs.configuration import Configuration
-from profiling.costs.engines import VLLM, release
+from profiling.costs.configuration import Configuration, trace_settings
+from profiling.costs.engines import release
 from profiling.costs.errors import BadData, CannotAnswer, TraceNeeded
 from profiling.costs.records import Trace
 from profiling.costs.stores import default_store
@@ -23,7 +23,6 @@ from profiling.latency.environments import installed_version
 from profiling.latency.models import ServedModel
 from profiling.probe import engines as installed
 
-PROBE = [sys.executable, "-m", "profiling.probe"]
 TIMEOUT_S = 900
 BROKEN_INSTALLATION = re.compile(
     r"^(ImportError|ModuleNotFoundError)|is not installed: pip|is installed; the probe supports"
@@ -32,24 +31,9 @@ BROKEN_INSTALLATION = re.compile(
 _one_at_a_time = threading.Lock()  # A trace takes a core and over a gigabyte.
 
 
-def can_trace() -> bool:
-    """With vLLM."""
-    return installed.is_offered(VLLM.name)
-
-
-def has_engine(engine: str) -> bool:
-    return can_trace() if engine == VLLM.name else installed.is_offered(engine)
-
-
-def probe_for(engine: str) -> list[str]:
-    """The command that starts the probe where this engine is."""
-    elsewhere = os.environ.get(installed.python_variable(engine))
-    return installed.probe_command(engine) if elsewhere else PROBE
-
-
 def why_not_trace(engine: str, version: str) -> str:
     """Empty if this machine can. An empty version is any."""
-    if not has_engine(engine):
+    if not installed.is_offered(engine):
         return install_hint(engine)
     is_installed = not version or version == installed_version(engine)
     return "" if is_installed else f"It needs {release(engine, version)}."
@@ -98,22 +82,21 @@ def store_trace(
         row.save()
 
 
-def trace_options(
-    tensor_parallel_size: int, dtype: str, enforce_eager: bool, engine: str = VLLM.name
-) -> list[str]:
-    options = [f"--tensor-parallel-size={tensor_parallel_size}", f"--dtype={dtype}"]
-    options += [] if engine == VLLM.name else [f"--engine={engine}"]
-    return [*options, "--enforce-eager"] if enforce_eager else options
+def trace_command(path: Path, settings: Mapping[str, Any]) -> list[str]:
+    """Prints the trace of the config at `path`, with a Configuration's `settings`."""
+    chosen = {"engine": settings["engine"], **trace_settings(settings)}
+    flags = [
+        f"--{name.replace('_', '-')}{'' if v is True else f'={v}'}" for name, v in chosen.items()
+    ]
+    return [*installed.probe_command(settings["engine"]), "trace", str(path), *flags]
 
 
 def _run_probe(model: ServedModel, configuration: Configuration) -> subprocess.CompletedProcess:
-    engine, size = configuration.engine, configuration.tensor_parallel_size
-    options = trace_options(size, configuration.dtype, configuration.enforce_eager, engine)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "config.json")
         path.write_text(json.dumps(model.config))
         try:
-            return _run([*probe_for(engine), "trace", str(path), *options])
+            return _run(trace_command(path, configuration.settings))
         except subprocess.TimeoutExpired:
             raise CannotAnswer(f"Tracing {model} took over {TIMEOUT_S} s.", "model") from None
 

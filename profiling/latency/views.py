@@ -9,8 +9,8 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, render
 from django.views.decorators.http import require_safe
 
-from profiling.costs import snapshot, support
-from profiling.costs.configuration import VARIANTS, Configuration
+from profiling.costs import snapshot
+from profiling.costs.configuration import SIGNATURE_SETTINGS, Configuration
 from profiling.costs.coverage import (
     Availability,
     availability,
@@ -18,7 +18,7 @@ from profiling.costs.coverage import (
     needed_limits,
     with_default_backend,
 )
-from profiling.costs.engines import ENGINES, VLLM, Engine, release
+from profiling.costs.engines import ENGINES, VLLM, Engine, engine_named, release
 from profiling.costs.errors import CannotAnswer
 from profiling.costs.formats import MEASURED
 from profiling.costs.quantization import WEIGHT_FORMATS
@@ -26,16 +26,15 @@ from profiling.costs.records import Gpu, Place
 from profiling.costs.snapshot import Snapshot
 from profiling.costs.sourcing import Origin, find_origin
 from profiling.costs.traces import INSTALL_HINT
-from profiling.latency import plots, suites, tracing
+from profiling.latency import plots, suites
 from profiling.latency.dimensions import dimensions, swept
 from profiling.latency.models import ServedModel, Signature, Trace
 from profiling.latency.reuse import PAPER_SAVING, reuse_among, traced_configurations
+from profiling.probe import engines
 
 USABLE_MEMORY = 0.88  # What an engine takes by default, less room for activations.
 
-MODELS = ServedModel.objects.prefetch_related(
-    Prefetch("traces", Trace.objects.defer("operations").order_by("tensor_parallel_size", "id"))
-)
+MODELS = ServedModel.objects.prefetch_related(Prefetch("traces", Trace.objects.defer("operations")))
 
 
 @require_safe
@@ -43,7 +42,7 @@ def models(request: HttpRequest) -> HttpResponse:
     context = {
         "models": MODELS.order_by("shipped", "name"),
         "weight_formats": WEIGHT_FORMATS,
-        "install_hint": "" if any(map(tracing.has_engine, ENGINES)) else INSTALL_HINT,
+        "install_hint": "" if any(map(engines.is_offered, ENGINES)) else INSTALL_HINT,
     }
     return render(request, "latency/models.html", context)
 
@@ -166,8 +165,12 @@ def _choices(known: Snapshot, gpu: Gpu, request: HttpRequest) -> dict[str, Any]:
 
 def _trace_that_runs(row: Signature, request: HttpRequest) -> Trace | None:
     """The chosen engine's, if that runs it."""
-    traces = row.traces.select_related("model").order_by("-enforce_eager", "id")
-    return traces.filter(engine=_chosen_engine(request)[0].name).last() or traces.last()
+    engine, traces = _chosen_engine(request)[0].name, row.traces.defer("operations")
+    return max(
+        traces,
+        key=lambda each: (each.engine == engine, "enforce_eager" not in each.settings, each.id),
+        default=None,
+    )
 
 
 def _fewest_gpus(
@@ -182,8 +185,8 @@ def _fewest_gpus(
 
 
 def configuration_that_runs(row: Signature, trace: Trace, gpu: Gpu) -> Configuration:
-    settings = {"attention_backend": support.preferred_backends(trace.engine, gpu)[0]}
-    settings |= {name: row.attrs[name] for name in VARIANTS if name in row.attrs}
+    settings = {"attention_backend": engine_named(trace.engine).preferred_backends(gpu)[0]}
+    settings |= {name: row.attrs[name] for name in SIGNATURE_SETTINGS if name in row.attrs}
     if trace.engine_version not in snapshot.current().versions(trace.engine, gpu.name)[:1]:
         settings["engine_version"] = trace.engine_version
     return trace.record.configuration(gpu.name, **settings)

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from profiling.costs.configuration import SETTINGS, TRACE_SETTINGS, trace_settings
 from profiling.probe import engines, plans, shares
 from profiling.probe.errors import ProbeError, describe_error
 from profiling.probe.lines import take_stdout, write_line
@@ -32,8 +33,7 @@ def _read(path: Path) -> Json:
 
 def _trace(options: argparse.Namespace) -> int:
     config, out = _read(options.config), take_stdout()
-    names = ("tensor_parallel_size", "enforce_eager", "dtype")
-    settings = {name: getattr(options, name) for name in names}
+    settings = trace_settings(vars(options))
     write_line(engines.Adapter(options.engine).trace(config, **settings), out)
     return 0
 
@@ -104,10 +104,11 @@ def _parser() -> argparse.ArgumentParser:
 
     trace = commands.add_parser("trace", help="print a model's signatures; needs no GPU")
     trace.add_argument("config", type=Path, help="the model's config.json")
-    trace.add_argument("--engine", choices=engines.NAMES, default="vllm")
-    trace.add_argument("--tensor-parallel-size", type=int, default=1)
-    trace.add_argument("--enforce-eager", action="store_true")
-    trace.add_argument("--dtype", default="auto")
+    trace.add_argument("--engine", choices=engines.NAMES, default=engines.DEFAULT)
+    for name in TRACE_SETTINGS:
+        usual = SETTINGS[name].default
+        rules: Json = {"action": "store_true"} if usual is False else {"type": type(usual)}
+        trace.add_argument("--" + name.replace("_", "-"), default=usual, **rules)
     trace.set_defaults(command=_trace)
 
     run = commands.add_parser("run", help="measure a plan from `dooly profile --plan`")

@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from profiling.costs.configuration import SETTINGS
 from profiling.probe import engines
 from profiling.probe.errors import describe_error
 
@@ -21,7 +22,7 @@ _LARGE_BYTES = 50 * 2**30  # a model this large is also traced for 2, 4 and 8 GP
 _NOT_ARCHITECTURE = {"_name_or_path", "auto_map", "transformers_version", "task_specific_params"}
 
 
-def entry(name: str, config: Json, engine: str = "vllm") -> Json:
+def entry(name: str, config: Json, engine: str = engines.DEFAULT) -> Json:
     trace_model = engines.Adapter(engine).trace
     config = {key: value for key, value in config.items() if key not in _NOT_ARCHITECTURE}
     try:
@@ -31,7 +32,7 @@ def entry(name: str, config: Json, engine: str = "vllm") -> Json:
     is_large = traces[0]["memory"]["weight_bytes"] > _LARGE_BYTES
     sizes = (2, 4, 8) if is_large else (2,)
     variants: list[Json] = [{"tensor_parallel_size": n} for n in sizes]
-    if engine == "vllm":  # SGLang runs the same kernels with and without graphs.
+    if SETTINGS["enforce_eager"].is_of(engine):
         variants.append({"enforce_eager": True})
     for variant in variants:
         try:
@@ -45,7 +46,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds configs named ORG--MODEL.json")
     parser.add_argument("out", type=Path)
-    parser.add_argument("--engine", choices=engines.NAMES, default="vllm")
+    parser.add_argument("--engine", choices=engines.NAMES, default=engines.DEFAULT)
     options = parser.parse_args()
     engines.Adapter(options.engine).prepare()
     with lzma.open(options.out, "wt") as out:

@@ -9,7 +9,7 @@ from uuid import UUID
 
 from pydantic import Field, TypeAdapter
 
-from profiling.costs.configuration import DTYPES
+from profiling.costs.configuration import SETTINGS
 from profiling.costs.engines import ENGINES, VLLM
 from profiling.costs.formats import Count, Record
 
@@ -77,10 +77,12 @@ Report = Heartbeat | Result | Log | Ended
 REPORT: TypeAdapter[Report] = TypeAdapter(Annotated[Report, Field(discriminator="kind")])
 
 
-class TraceOrder(Record):
+class TraceOrder(Record, extra="allow"):
+    """With the rest of a Configuration's `settings`."""
+
     config: dict[str, Any]
     tensor_parallel_size: Count
-    dtype: str = Field(pattern=f"^({'|'.join(DTYPES)})$")
+    dtype: str = Field(pattern=f"^({'|'.join(SETTINGS['dtype'].choices)})$")
     enforce_eager: bool
     engine: str = Field(VLLM.name, pattern=f"^({'|'.join(ENGINES)})$")
 

@@ -7,7 +7,7 @@ from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from profiling.latency import tracing
+from profiling.probe import engines
 
 
 class ProbeStopped(Exception):
@@ -22,7 +22,7 @@ def run_plan(plan: Mapping[str, Any], log: IO[Any] | None = None) -> Generator[A
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "plan.json")
         path.write_text(json.dumps(plan))
-        command = [*tracing.probe_for(plan["engine"]), "run", str(path)]
+        command = [*engines.probe_command(plan["engine"]), "run", str(path)]
         with subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log
         ) as probe:

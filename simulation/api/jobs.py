@@ -9,8 +9,9 @@ from rest_framework.response import Response
 
 from profiling.costs.configuration import DEFAULT_LIMITS
 from profiling.runner import api, jobs
-from simulation.config import Config, Tokens
+from simulation.config import Config
 from simulation.deployment import profiled_configuration
+from simulation.engines.args import Tokens
 from simulation.inputs import Input, Line
 
 Patterns = Annotated[list[Line], Field(max_length=100)]

@@ -80,7 +80,7 @@ class StepTimer(Struct):
             batch.launched_s = batch.gpu_end_s = now_s
             return
         now_s += self.core_s(batch, costs.PREPARE)
-        if self.waits_for_gpu or (self.prefill_waits_for_gpu and batch.mode != costs.FULL):
+        if self.waits_for(batch):
             now_s = max(now_s, gpu_free_s)
         batch.launch_s = now_s + self.core_s(batch, costs.PLAN)
         launch_end_s = batch.launch_s + self.core_s(batch, costs.LAUNCH)
@@ -100,6 +100,10 @@ class StepTimer(Struct):
         body_end_s = max(batch.gpu_start_s + body_ms * 1e-3, launch_end_s)
         batch.gpu_end_s = max(body_end_s + head_ms * 1e-3, batch.launched_s)
         batch.gpu_ms = body_ms + head_ms
+
+    def waits_for(self, batch: Batch) -> bool:
+        """Whether the host plans this step only once the GPU is idle."""
+        return self.waits_for_gpu or (self.prefill_waits_for_gpu and batch.mode != costs.FULL)
 
     def core_s(self, batch: Batch, phase: int) -> float:
         """Pay for one of a step's phases in the engine core."""

@@ -1,22 +1,16 @@
 """What the engines' `engine_args` have in common, and how they are written as flags."""
 
 import json
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, create_model
 
-from profiling.costs import configuration
+from profiling.costs.configuration import engine_settings
 from profiling.costs.engines import Engine
 from simulation.inputs import Input
-
-if TYPE_CHECKING:
-    Dtype: TypeAlias = str
-    KvCacheDtype: TypeAlias = str
-else:
-    Dtype = Literal[configuration.DTYPES]
-    KvCacheDtype = Literal[configuration.KV_CACHE_DTYPES]
 
 Tokens = Annotated[int, Field(ge=1, le=2**24)]
 Requests = Annotated[int, Field(ge=1, le=2**16)]
@@ -38,13 +32,24 @@ class Args(Input):
 
     def profiled(self) -> dict[str, Any]:
         """Those that decide which signatures run, as a Configuration names them."""
-        return {
-            "dtype": self.own("dtype"),
-            "kv_cache_dtype": "fp8" if self.own("kv_cache_dtype") == self.ENGINE.fp8 else "auto",
-            "block_size": self.own("block_size"),
-            "enforce_eager": getattr(self, "enforce_eager", False),
-            "load_format": getattr(self, "load_format", "auto"),
-        }
+        given = {name: self.own(name) for name in engine_settings(self.ENGINE.name)}
+        return {name: "fp8" if value == self.ENGINE.fp8 else value for name, value in given.items()}
+
+    @property
+    @abstractmethod
+    def prompt_tokens_per_turn(self) -> int:
+        """The fewest that the simulator may get through at a time."""
+
+
+def profiled_args(engine: Engine) -> Any:
+    """A base with the settings that a Configuration declares. Block sizes are an engine's own."""
+    declared: dict[str, Any] = {}
+    for name, setting in engine_settings(engine.name).items():
+        values: Any = tuple(engine.value(name, each) for each in setting.choices)
+        kind = Literal[values] if values else type(setting.default)
+        declared[name] = kind, Field(setting.default, description=setting.description)
+    del declared["block_size"]
+    return create_model("Profiled", __base__=Args, **declared)
 
 
 def flags(args: dict[str, Any]) -> list[str]:

@@ -2,35 +2,33 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping
+from importlib import import_module
 from typing import Any, NamedTuple
 
+from profiling.costs.engines import ENGINES
 from simulation.core.settings import Settings
 from simulation.engines.args import Args
-from simulation.engines.sglang import command as sglang_command
-from simulation.engines.sglang import settings as sglang
-from simulation.engines.sglang import startup as sglang_startup
-from simulation.engines.startup import Load, Started
-from simulation.engines.vllm import command as vllm_command
-from simulation.engines.vllm import settings as vllm
-from simulation.engines.vllm import startup as vllm_startup
+from simulation.engines.startup import ModelOnGpu, Started
 
 
 class Simulated(NamedTuple):
+    """What an engine's folder gives."""
+
     args: type[Args]  # What a user may set.
-    started: Callable[[Any, Load], Started]  # Takes those. Raises CannotAnswer.
-    command: Callable[[Any, Load], list[str]]  # The words that start one replica.
+    start: Callable[[Any, ModelOnGpu], Started]  # Takes those. Raises CannotAnswer.
+    command: Callable[[Any, ModelOnGpu], list[str]]  # The words that start one replica.
     smallest: Settings  # Enough to serve one token, and so to compile its loop.
 
 
-SIMULATED: Mapping[str, Simulated] = {
-    each.args.ENGINE.name: each
-    for each in (
-        Simulated(vllm.EngineArgs, vllm_startup.started, vllm_command.command, vllm.SMALLEST),
-        Simulated(
-            sglang.SglangArgs, sglang_startup.started, sglang_command.command, sglang.SMALLEST
-        ),
+def _from_folder(name: str) -> Simulated:
+    settings, startup, command = (
+        import_module(f"simulation.engines.{name}.{part}")
+        for part in ("settings", "startup", "command")
     )
-}
+    return Simulated(settings.ARGS, startup.start, command.command, settings.SMALLEST)
+
+
+SIMULATED: Mapping[str, Simulated] = {name: _from_folder(name) for name in ENGINES}
 DEFAULT = next(iter(SIMULATED))
 ARGS = {name: each.args for name, each in SIMULATED.items()}
 

@@ -1,25 +1,44 @@
 """What any engine's start comes to."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from profiling.costs.configuration import Configuration
+from profiling.costs.errors import CannotAnswer
+from profiling.costs.layers import LAYER_KINDS, Cache
 from simulation.core.settings import Settings
 
 if TYPE_CHECKING:
     from profiling.costs.records import Gpu, Trace
 
 GIB = 2**30
-ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
 
-class Load(NamedTuple):
+class ModelOnGpu(NamedTuple):
     """What an engine is asked to start, and where."""
 
     configuration: Configuration
     trace: "Trace"
     gpu: "Gpu"
     sampler_bytes_per_request: float = 0.0  # Known once it is measured.
+
+    @property
+    def cache_dtype(self) -> str:
+        chosen = self.configuration.kv_cache_dtype
+        return self.trace.dtype if chosen == "auto" else chosen
+
+    def paged_caches(self) -> Counter[Cache]:
+        """Raises CannotAnswer unless all of them only grow by the token."""
+        if not (caches := self.trace.caches):
+            raise CannotAnswer("The model has no layer with a KV cache.", "model")
+        if cache := next((each for each in caches if each.bytes_per_request), None):
+            raise CannotAnswer(
+                f"{self.configuration.model} uses {LAYER_KINDS[cache.kind].title}, whose state for "
+                "each request Dooly does not simulate yet.",
+                "model",
+            )
+        return caches
 
 
 @dataclass(frozen=True)

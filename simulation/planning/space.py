@@ -46,7 +46,10 @@ class Grid:
         for name in self._axes.pop("model"):
             model = _known(store.model, name, "space.model")
             for engine in self._engines:
-                traced = {each.tensor_parallel_size for each in store.traces(model, engine=engine)}
+                traced = {
+                    each.settings.get("tensor_parallel_size", 1)
+                    for each in store.traces(model, engine=engine)
+                }
                 self._sizes[name, engine] = sizes or sorted(traced | {1})
         for name in spec.gpu_prices:
             _known(gpu_named, name, "gpu_prices")

@@ -9,7 +9,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, render
 from django.views.decorators.http import require_safe
 
-from profiling.costs.configuration import KV_CACHE_DTYPES
+from profiling.costs.configuration import SETTINGS
 from profiling.costs.engines import ENGINES
 from simulation import checking, example
 from simulation.core.simulator import ROUTERS
@@ -50,7 +50,7 @@ def _page(request: HttpRequest, spec: dict[str, Any], shown: Selection | None) -
     choices |= checking.choices() | {
         "engines": ENGINES.values(),
         "router": ROUTERS,
-        "kv_cache_dtype": KV_CACHE_DTYPES,
+        "kv_cache_dtype": SETTINGS["kv_cache_dtype"].choices,
         "front_end": ("http", "engine"),
         "metrics": METRICS,
         "objectives": OBJECTIVES,

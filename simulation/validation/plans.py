@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 
 from simulation.core.workload import NO_PREFIX, Workload
-from simulation.deployment import Deployment, Launch
+from simulation.deployment import Launch
 from simulation.inputs import BadInput
 
 Json = dict[str, Any]
 
 
-def make_plan(
-    deployment: Deployment | Launch, runs: Mapping[str, Workload], time_steps: bool
-) -> Json:
+def make_plan(deployment: Launch, runs: Mapping[str, Workload], time_steps: bool) -> Json:
     config = deployment.config
     longest = deployment.settings.longest_request
     return {

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from profiling.costs import snapshot
+from profiling.costs.configuration import SETTINGS
 from profiling.costs.engines import VLLM
 from profiling.latency.models import Gpu
-from simulation.config import Config, EngineArgs
+from simulation.config import Config
 from simulation.core.workload import Workload
 from simulation.engines.registry import ARGS
 from simulation.inputs import BadInput
@@ -95,7 +96,7 @@ def _from_recording(name: str, file: formats.RecordingFile) -> Recording:
     if args.pop("kv_cache_memory_bytes", None) and blocks:
         args.pop("gpu_memory_utilization", None)  # The engine ignored it.
         args["num_gpu_blocks_override"] = blocks
-    if file.engine == VLLM.name:
+    if SETTINGS["load_format"].is_of(file.engine):
         args.setdefault("load_format", "dummy")  # A recording has no checkpoint to load.
     size = args.pop("tp_size", None) or args.pop("tensor_parallel_size", 1)
     cpus = snapshot.current().host_cpus_of(file.engine)
@@ -137,7 +138,7 @@ def _from_benchmark(name: str, document: dict[str, Any], given: Mapping[str, Any
 
     chosen = {"model": document.get("model_id"), "front_end": "http"}
     chosen |= stated(BENCH_METADATA) | dict(given)
-    names = ARGS.get(str(chosen.get("engine")), EngineArgs).model_fields
+    names = ARGS.get(str(chosen.get("engine")), ARGS[VLLM.name]).model_fields
     chosen["engine_args"] = stated(names) | given.get("engine_args", {})
     for key in ("model", "gpu"):
         if not chosen.get(key):

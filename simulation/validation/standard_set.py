@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from profiling.costs.engines import SGLANG, VLLM
 from simulation.config import Config
 from simulation.core.workload import Workload
 from simulation.predict import predict
@@ -14,7 +13,6 @@ NAMES = ("chat-light", "chat-heavy", "long-prompts", "shared-prefix", "burst", "
 LONGEST_REQUEST = 16384
 FEWEST_REQUESTS, MOST_IN_A_BURST, CLIENTS = 3, 400, 32
 PREFIX_TOKENS = 2048
-SPARE_TOKENS = {VLLM.name: 0, SGLANG.name: 7}  # Of the context, which a request may not fill.
 
 
 def _lognormal(mean: int, std: int, least: int, most: int) -> dict[str, Any]:
@@ -43,7 +41,7 @@ class StandardSet:
     def __init__(self, config: Config, seed: int) -> None:
         self.config, self.seed = config, seed
         length = config.engine_args.own("max_model_len") or LONGEST_REQUEST
-        self.longest = max(length - SPARE_TOKENS[config.engine], 2)
+        self.longest = max(length - config.engine_args.ENGINE.spare_tokens, 2)
         self.chat_capacity = self._capacity(CHAT, 1000)
         self.long_capacity = self._capacity(LONG, 100)
 

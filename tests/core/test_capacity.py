@@ -2,14 +2,13 @@ from dataclasses import replace
 
 import pytest
 
+from profiling.costs.layers import Cache
 from simulation.engines.vllm.capacity import blocks_needed, cache_layout, longest_model_len
 from tests.core.helpers import ROOMY
 
 
 def layers(*kinds):
-    return [
-        {"count": count, "elements_per_token": 512, "window": window} for count, window in kinds
-    ]
+    return {Cache(512, window): count for count, window in kinds}
 
 
 @pytest.mark.parametrize(
@@ -37,7 +36,7 @@ def test_layers_are_grouped_as_vllm_groups_them(vllm, kinds):
         for layer in range(count)
     }
     groups = _get_kv_cache_groups_uniform_page_size(specs)
-    layout = cache_layout(layers(*kinds), 16, 2)
+    layout = cache_layout(layers(*kinds), 16, "float16")
     assert layout.group_windows == tuple(group.kv_cache_spec.sliding_window for group in groups)
     assert layout.bytes_per_block == max(
         len(group.layer_names) * group.kv_cache_spec.page_size_bytes for group in groups

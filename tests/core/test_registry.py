@@ -1,28 +1,18 @@
 """What every engine's folder must give."""
 
-from dataclasses import MISSING, fields
-
 import pytest
-from profiling.latency.engines import ENGINES
 
 from simulation.engines.registry import SIMULATED
 from simulation.engines.vllm.releases import RELEASES, release_of
 from tests.releases.vllm_changes import CHANGES
 
 
-def test_every_engine_that_is_profiled_is_simulated():
-    assert list(SIMULATED) == list(ENGINES)
-
-
 @pytest.mark.parametrize("engine", SIMULATED.values(), ids=SIMULATED)
-def test_a_setting_has_one_default_for_users_and_for_the_scheduler(engine):
-    given = engine.args().passed_to(type(engine.smallest))
-    fixed = {name: value for name, value in given.items() if value is not None}
-    own = {
-        each.name: each.default for each in fields(engine.smallest) if each.default is not MISSING
-    }
-    assert len(fixed) >= 5
-    assert fixed.items() <= own.items()
+def test_a_scheduler_setting_is_checked_as_a_user_gives_it_and_then_passed_on(engine):
+    name = engine.args.ENGINE.setting("block_size")
+    assert engine.args(**{name: 32}).passed_to(type(engine.smallest))[name] == 32
+    with pytest.raises(ValueError, match=name):
+        engine.args(**{name: 2048})
 
 
 @pytest.mark.parametrize("version", [each.version for each in RELEASES])

@@ -12,9 +12,8 @@ from simulation.core.prefixes import Prefixes
 from simulation.core.workload import Workload
 from simulation.engines.sglang.scheduler import new_schedulers
 from simulation.engines.sglang.settings import SglangArgs, SglangSettings
-from simulation.engines.sglang.startup import start
 from simulation.validation.recordings import SHIPPED
-from tests.core.test_sglang_startup import LLAMA
+from tests.core.test_sglang_startup import LLAMA, start
 
 RECORDINGS = sorted((SHIPPED / "sglang").glob("*.json.xz"))
 

@@ -4,23 +4,20 @@ from dataclasses import replace
 
 import pytest
 
+from profiling.costs.configuration import Configuration
 from profiling.costs.errors import CannotAnswer
+from profiling.costs.stores import shipped_store
+from simulation.engines.sglang import startup
 from simulation.engines.sglang.graphs import decode_sizes, prefill_sizes
 from simulation.engines.sglang.settings import SglangArgs
-from simulation.engines.sglang.startup import DRIVER_BYTES, GIB, MIB, Model, start
+from simulation.engines.sglang.startup import DRIVER_BYTES, GIB, MIB
+from simulation.engines.startup import ModelOnGpu
 from tests.sglang_environment import in_sglang
 
 H100 = 79.18 * GIB
 LAYERS = {"count": 32, "elements_per_token": 2048, "window": None}
-LLAMA = Model(
-    name="Llama-3.1-8B",
-    context_length=131072,
-    weight_bytes=16_127_631_360,
-    activation_bytes_per_token=100_000,
-    kv_layers=[LAYERS],
-    kv_bytes_per_element=2,
-)
-SMALL = replace(LLAMA, weight_bytes=GIB, activation_bytes_per_token=1000)
+LLAMA = {"weight_bytes": 16_127_631_360, "activation_bytes_per_token": 100_000}
+SMALL = {"weight_bytes": GIB, "activation_bytes_per_token": 1000}
 GIVEN = [
     {"context_length": 4096},
     {"context_length": 8192, "chunked_prefill_size": -1, "max_prefill_tokens": 5000},
@@ -30,6 +27,15 @@ GIVEN = [
     {"context_length": 8192, "disable_decode_cuda_graph": True, "cuda_graph_max_bs_prefill": 300},
     {"context_length": 60000, "max_running_requests": 100},
 ]
+
+
+def start(args, facts, gpu_bytes, gpus=1):
+    """Llama-3.1-8B, with these `facts` in its trace."""
+    store, name = shipped_store(), "meta-llama/Meta-Llama-3.1-8B"
+    trace = replace(store.traces(store.model(name), engine="sglang")[0], **facts)
+    gpu = replace(store.gpus()[0], memory_bytes=gpu_bytes)
+    configuration = Configuration.of(name, gpu.name, "sglang", tensor_parallel_size=gpus)
+    return startup.start(args, ModelOnGpu(configuration, trace, gpu))
 
 
 def test_the_defaults_are_those_that_sglang_chooses():
@@ -49,7 +55,7 @@ def test_the_defaults_are_those_that_sglang_chooses():
             ]
             ours.append(
                 {name: getattr(got, name) for name in named.split()}
-                | {"mem_fraction_static": started.mem_fraction_static, "graph_sizes": sizes}
+                | {"mem_fraction_static": started.memory.utilization, "graph_sizes": sizes}
             )
     assert ours == in_sglang("tests.core.sglang_engine:defaults", cases)
 
@@ -68,7 +74,7 @@ def test_the_pool_is_that_of_a_real_start():
 def test_prefill_graphs_need_free_memory_and_a_model_of_the_usual_build(
     fraction, architecture, largest
 ):
-    model = replace(LLAMA, architecture=architecture)
+    model = LLAMA | {"architecture": architecture}
     started = start(SglangArgs(mem_fraction_static=fraction), model, H100)
     assert started.settings.cuda_graph_max_bs_prefill == largest
     assert ("without CUDA graphs" in " ".join(started.warnings)) == (not largest)
@@ -77,7 +83,7 @@ def test_prefill_graphs_need_free_memory_and_a_model_of_the_usual_build(
 def test_the_pool_is_whole_pages_and_no_more_than_was_asked_for():
     started = start(SglangArgs(max_total_tokens=200_010, page_size=16), LLAMA, H100)
     assert started.settings.max_total_tokens == 200_000
-    assert started.kv_cache_bytes == 200_000 * 131072
+    assert started.memory.kv_cache == pytest.approx(200_000 * 131072, abs=1)
     assert not started.warnings
 
 
@@ -108,5 +114,5 @@ def test_what_sglang_lowers_in_silence_is_warned_of(given, words):
 )
 def test_a_configuration_that_would_not_serve_is_refused_with_figures(given, model, field, words):
     with pytest.raises(CannotAnswer, match=words) as refusal:
-        start(SglangArgs(**given), replace(LLAMA, **model), H100)
+        start(SglangArgs(**given), LLAMA | model, H100)
     assert refusal.value.field == field

@@ -17,6 +17,7 @@ from simulation.config import Config
 from simulation.core.workload import Workload
 from simulation.deployment import resolve
 from simulation.predict import predict
+from simulation.step_model import StepModel
 
 ROOT = Path(__file__).parents[2]
 LLAMA = "meta-llama/Meta-Llama-3.1-8B"
@@ -68,3 +69,14 @@ def test_the_manuals_examples_run_in_plain_python_without_django():
     script = "\n".join([*examples, "import sys; print('django' in sys.modules)"])
     printed = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=ROOT)
     assert "'p99': " in printed and printed.endswith("\nFalse\n")
+
+
+def test_a_step_is_throttled_as_in_a_simulation():
+    config = Config(model="meta-llama/Meta-Llama-3.1-8B", gpu="H100-SXM")
+    prefills = Workload(input_tokens=[8192] * 30, output_tokens=[1] * 30, arrival_s=[0] * 30)
+    [log] = predict(config, prefills, shipped_store(), log_steps=True).result.step_logs
+    first, *_, last = log.steps["gpu_ms"][log.steps["requests"] > 0]
+    model = StepModel(shipped_store(), config.model, config.gpu)
+    timed = [model.step([(0, 8192)], sustained).gpu_ms for sustained in (False, True)]
+    assert timed == pytest.approx([first, last], rel=1e-4)
+    assert timed[1] > 1.01 * timed[0]

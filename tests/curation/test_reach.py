@@ -5,6 +5,7 @@ from rest_framework.test import APIClient
 
 from profiling.costs import snapshot
 from profiling.costs.configuration import DEFAULT_LIMITS
+from profiling.costs.coverage import availability
 from profiling.latency import shipped
 from profiling.latency.curation import changes
 from profiling.latency.models import Measurement, Run, ServedModel
@@ -12,7 +13,6 @@ from profiling.latency.planner import make_plan
 from profiling.probe.sweeps.batches import reach
 from profiling.runner import dispatch, jobs
 from simulation.config import Config
-from simulation.costing import availability
 from simulation.predict import predict
 from simulation.traffic.spec import WorkloadSpec
 from tests.latency import fixtures

@@ -30,14 +30,15 @@ def tiny(db):
 
 @pytest.fixture
 def without_vllm(monkeypatch):
-    monkeypatch.setattr("profiling.latency.tracing.can_trace", lambda: False)
+    monkeypatch.setattr("profiling.probe.engines.is_offered", lambda _: False)
 
 
 @pytest.fixture
 def fake_probe(monkeypatch):
-    monkeypatch.setattr("profiling.latency.tracing.can_trace", lambda: True)
+    monkeypatch.setattr("profiling.probe.engines.is_offered", lambda engine: engine == "vllm")
     monkeypatch.setattr(
-        "profiling.latency.tracing.PROBE", [sys.executable, "-m", "tests.latency.fake_probe"]
+        "profiling.probe.engines.probe_command",
+        lambda _: [sys.executable, "-m", "tests.latency.fake_probe"],
     )
     monkeypatch.chdir(Path(__file__).parents[2])
 

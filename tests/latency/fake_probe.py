@@ -11,7 +11,8 @@ command, path, *options = sys.argv[1:]
 given, fault = json.loads(Path(path).read_text()), os.environ.get("FAKE_PROBE")
 
 if command == "trace":
-    size, eager = int(options[0].partition("=")[2]), "--enforce-eager" in options
+    flags = dict(option.partition("=")[::2] for option in options)
+    size, eager = int(flags.get("--tensor-parallel-size", 1)), "--enforce-eager" in flags
     if fault == "killed":
         os._exit(137)
     if given["model_type"] != "tiny" or size == 8:

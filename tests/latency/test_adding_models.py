@@ -11,10 +11,11 @@ import pytest
 from huggingface_hub import constants
 from rest_framework.test import APIClient
 
+from profiling.costs.coverage import availability
 from profiling.costs.errors import CannotAnswer, TraceNeeded
 from profiling.latency import model_configs, tasks, tracing
 from profiling.latency.models import ServedModel
-from simulation.costing import availability, costing_for
+from simulation.costing import costing_for
 
 URL = "/api/v1/models/"
 CONFIG = {"model_type": "tiny", "hidden_size": 2048}
@@ -161,9 +162,9 @@ def test_a_traced_model_is_not_overwritten(add, tiny):
 def test_without_vllm_a_model_says_what_to_install_and_is_traced_once_it_is(
     add, fake_probe, monkeypatch, django_capture_on_commit_callbacks
 ):
-    monkeypatch.setattr(tracing, "can_trace", lambda: False)
+    monkeypatch.setattr("profiling.probe.engines.is_offered", lambda _: False)
     assert "pip install vllm==0.26.0" in add(name="acme/new", config=CONFIG)["error"]
-    monkeypatch.setattr(tracing, "can_trace", lambda: True)
+    monkeypatch.setattr("profiling.probe.engines.is_offered", lambda engine: engine == "vllm")
     with django_capture_on_commit_callbacks(execute=True):
         tasks.queue_untraced()
     assert ServedModel.named("acme/new").status == "traced"
@@ -188,7 +189,7 @@ def test_other_settings_are_traced_on_demand(tiny, fake_probe):
     with pytest.raises(TraceNeeded):
         costing_for(eager)
     tracing.ensure_trace(eager)
-    assert costing_for(eager).trace.enforce_eager
+    assert costing_for(eager).trace.settings["enforce_eager"]
 
 
 def test_the_engines_refusal_is_remembered_but_a_killed_trace_is_not(tiny, fake_probe, monkeypatch):
@@ -230,7 +231,7 @@ def trace():
     print("carried on", flush=True)
 
 started, subprocess.Popen = threading.Event(), Announced
-tracing.PROBE = [sys.executable, "-c", "import time; time.sleep(60)"]
+tracing.installed.probe_command = lambda _: [sys.executable, "-c", "import time; time.sleep(60)"]
 threading.Thread(target=trace, daemon=True).start()
 started.wait()
 """

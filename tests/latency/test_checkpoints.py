@@ -7,8 +7,8 @@ import pytest
 from django.core.management import CommandError
 
 from profiling.costs import quantization
+from profiling.costs.coverage import availability
 from profiling.latency.models import ServedModel
-from simulation.costing import availability
 from tests.latency import fixtures
 from tests.latency.test_adding_models import CONFIG, add, hub  # noqa: F401
 

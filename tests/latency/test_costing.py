@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from profiling.costs.configuration import DEFAULT_LIMITS
-from profiling.costs.coverage import coverage_of
+from profiling.costs.coverage import availability, coverage_of
 from profiling.costs.errors import CannotAnswer
 from profiling.latency.database import list_signatures
 from profiling.latency.models import Gpu, Measurement, Signature, Sweep
 from simulation.core.costs import CONSTANT, HTTP_IN, LAUNCH, NO_GRAPH
 from simulation.core.simulator import simulate
 from simulation.core.workload import Workload
-from simulation.costing import availability, costing_for
+from simulation.costing import costing_for
 from simulation.engines.vllm.settings import SchedulerSettings
 from tests.latency.fixtures import TINY, add_model, measure
 from tests.latency.made_up import CPU, true_ms

@@ -29,7 +29,7 @@ def both(catalog):
 
 @pytest.fixture
 def has_sglang(fake_probe, monkeypatch):
-    monkeypatch.setattr(tracing, "has_engine", lambda engine: True)
+    monkeypatch.setattr("profiling.probe.engines.is_offered", lambda engine: True)
 
 
 def made_with(configuration):

@@ -5,9 +5,9 @@ from django.urls import reverse
 from rest_framework.test import APIClient
 
 from profiling.costs import snapshot
+from profiling.costs.coverage import availability
 from profiling.latency.models import Gpu, ServedModel, Signature
 from profiling.latency.reuse import reuse_among
-from simulation.costing import availability
 from tests.latency.fixtures import add_model, measure
 
 

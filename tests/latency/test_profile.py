@@ -5,9 +5,9 @@ import pytest
 from django.core.management import CommandError
 
 from profiling.costs.configuration import DEFAULT_LIMITS
+from profiling.costs.coverage import availability
 from profiling.latency.models import Run, Sweep
 from profiling.latency.planner import make_plan
-from simulation.costing import availability
 from tests.latency.fixtures import TINY, add_model, measure
 
 GPU = ("--gpu", "H100-SXM")

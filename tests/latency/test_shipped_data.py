@@ -8,12 +8,12 @@ import pytest
 from benchmarks import estimation
 from profiling.costs import roofline, snapshot
 from profiling.costs.configuration import Configuration
+from profiling.costs.coverage import availability
 from profiling.latency import shipped, suites
 from profiling.latency.models import ServedModel, Stamp, Sweep
 from profiling.latency.planner import make_plan
 from profiling.latency.shipped import DATA
 from simulation.config import Config
-from simulation.costing import availability
 from simulation.predict import predict
 from simulation.traffic.spec import WorkloadSpec
 

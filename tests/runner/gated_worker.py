@@ -26,7 +26,7 @@ import django
 from dooly_web.cli import main
 
 django.setup()
-from profiling.latency import tracing  # noqa: E402
+from profiling.probe import engines  # noqa: E402
 
-tracing.PROBE = [sys.executable, "-m", "tests.runner.gated_worker", "probe"]
+engines.probe_command = lambda _: [sys.executable, "-m", "tests.runner.gated_worker", "probe"]
 sys.exit(main())

@@ -8,7 +8,7 @@ from django.contrib.auth.models import Group, User
 from django.db.models import F
 from rest_framework.test import APIClient
 
-from profiling.costs.configuration import ATTENTION_BACKENDS
+from profiling.costs.engines import VLLM
 from profiling.costs.formats import digest
 from profiling.runner import dispatch, messages, reports
 from profiling.runner.models import Assignment, Host
@@ -28,7 +28,7 @@ class FakeHost:
     ):
         self.name, self.device, self.count = name, device, count
         self.engines = ({"vllm": version} if version else {}) | engines
-        self.backends = backends or list(ATTENTION_BACKENDS)
+        self.backends = backends or list(VLLM.backends)
         self.restart()
 
     def restart(self):

@@ -64,7 +64,7 @@ def test_a_job_whose_wide_host_has_gone_says_what_it_waits_for():
 
 def test_the_probe_is_shown_as_many_like_gpus_as_its_plan_needs(monkeypatch, tmp_path):
     shows = 'echo "$CUDA_VISIBLE_DEVICES" >&2'
-    monkeypatch.setattr("profiling.latency.tracing.PROBE", ["sh", "-c", shows])
+    monkeypatch.setattr("profiling.probe.engines.probe_command", lambda _: ["sh", "-c", shows])
     monkeypatch.setattr("profiling.runner.host.machine.other_use", lambda device: None)
     names = ["NVIDIA L4", "NVIDIA H200", "NVIDIA H200", "NVIDIA H200"]
     gpus = [Device(uuid=f"GPU-{n}", name=name, index=n) for n, name in enumerate(names)]

@@ -7,7 +7,6 @@ import pytest
 
 from profiling.costs.coverage import availability
 from profiling.costs.engines import SGLANG
-from profiling.latency import tracing
 from profiling.runner import dispatch, jobs, outlook
 from profiling.runner.host import machine
 from profiling.runner.host.execution import Execution
@@ -61,7 +60,7 @@ def test_an_order_runs_in_the_python_of_its_engine(monkeypatch, tmp_path):
     python.write_text('#!/bin/sh\necho "$@"')
     python.chmod(0o755)
     monkeypatch.setenv("DOOLY_SGLANG_PYTHON", str(python))
-    monkeypatch.setattr(tracing, "PROBE", ["false"])
+    monkeypatch.setattr("profiling.probe.engines.probe_command", lambda _: ["false"])
     FakeHost("a", sglang="0.5.17")
     jobs.create(replace(ON_H200, engine="sglang", attention_backend="fa3", block_size=1))
     [(_, order)] = dispatch.assign()

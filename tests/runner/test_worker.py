@@ -107,7 +107,7 @@ def test_cancelling_ends_the_probe(pair, monkeypatch):
         "import os, sys, time; print('On', os.environ['CUDA_VISIBLE_DEVICES'], file=sys.stderr)"
     )
     command = [sys.executable, "-c", f"{says_its_gpu}; time.sleep(600)"]
-    monkeypatch.setattr("profiling.latency.tracing.PROBE", command)
+    monkeypatch.setattr("profiling.probe.engines.probe_command", lambda _: command)
     job = jobs.create(Configuration("acme/tiny", "L4"))
     pair.until(lambda: job.refresh_from_db() or "here: On 1" in job.log)
     jobs.cancel(job)

@@ -8,7 +8,7 @@ from tests.web.conftest import api, brief, slow, user_api  # noqa: F401
 @pytest.fixture
 def tiny(db, monkeypatch):
     """A small and a wide made-up model, measured on H100-SXM with FLASH_ATTN."""
-    monkeypatch.setattr("profiling.latency.tracing.can_trace", lambda: False)
+    monkeypatch.setattr("profiling.probe.engines.is_offered", lambda _: False)
     fixtures.seed()
     for size in (1, 2):
         fixtures.add_model(WIDE, hidden=8192, layers=16, size=size)

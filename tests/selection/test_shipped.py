@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from profiling.costs.configuration import ATTENTION_BACKENDS
+from profiling.costs.engines import VLLM
 from simulation.validation.recordings import SHIPPED, _load
 from tests.selection.bodies import LLAMA, SELECTIONS, space
 from tests.services import until
@@ -45,7 +45,7 @@ def median(requests, metric):
 
 @pytest.mark.parametrize("metric", ["ttft_ms", "tpot_ms"])
 def test_the_llama_backends_are_ranked_as_the_recordings_rank_them(server, recordings, metric):
-    assert set(recordings) == set(ATTENTION_BACKENDS)
+    assert set(recordings) == set(VLLM.backends)
     first, swapped = recordings["FLASH_ATTN"], set()
     settings = {name: [value] for name, value in first["engine_args"].items()}
     settings.pop("tensor_parallel_size", None)

@@ -28,8 +28,8 @@ def answered(db):
     shipped.load(DATA)
 
     def on(gpu, engine):
-        traces = Trace.objects.filter(engine=engine.name, enforce_eager=False)
-        sizes = traces.values_list("model__name", "tensor_parallel_size")
+        traces = Trace.objects.filter(engine=engine.name).defer("operations")
+        sizes = dict.fromkeys((each.model.name, each.tensor_parallel_size) for each in traces)
         for (model, size), backend, cache in product(sizes, engine.backends, ("auto", engine.fp8)):
             chosen = {"attention_backend": backend, "engine_args": {"kv_cache_dtype": cache}}
             chosen |= {"engine": engine.name, "tensor_parallel_size": size}

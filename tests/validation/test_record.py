@@ -31,8 +31,10 @@ def plan(dooly):
 @pytest.fixture
 def probe(monkeypatch):
     def use(source):
-        monkeypatch.setattr("profiling.latency.tracing.can_trace", lambda: True)
-        monkeypatch.setattr("profiling.latency.tracing.PROBE", [sys.executable, "-c", source])
+        monkeypatch.setattr("profiling.probe.engines.is_offered", lambda engine: engine == "vllm")
+        monkeypatch.setattr(
+            "profiling.probe.engines.probe_command", lambda _: [sys.executable, "-c", source]
+        )
 
     return use
 

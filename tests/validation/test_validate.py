@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from django.core.management import CommandError
 
-from simulation.config import EngineArgs
 from simulation.core import costs as cost_names
 from simulation.deployment import resolve
+from simulation.engines.vllm.settings import EngineArgs
 from simulation.predict import predict
 from simulation.validation import recordings, replay
 from tests.validation.made_up import CONFIG, recording, run_of, workload, write

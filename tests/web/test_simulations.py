@@ -197,9 +197,9 @@ def test_long_work_is_queued_and_gives_the_same_result(api, request):
 
 
 def test_a_configuration_that_needs_a_trace_is_queued_and_traced(api, monkeypatch):
-    monkeypatch.setattr("profiling.latency.tracing.can_trace", lambda: True)
+    monkeypatch.setattr("profiling.probe.engines.is_offered", lambda engine: engine == "vllm")
     probe = [sys.executable, "-m", "tests.latency.fake_probe"]
-    monkeypatch.setattr("profiling.latency.tracing.PROBE", probe)
+    monkeypatch.setattr("profiling.probe.engines.probe_command", lambda _: probe)
     response = api.post(SIMULATIONS, simulation(config=config(args={"enforce_eager": True})))
     assert response.status_code == 202
     tasks.run_queued("simulation.Simulation", response.json()["id"])

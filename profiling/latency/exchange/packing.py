@@ -29,7 +29,9 @@ def _fields(row: Any, kind: type[formats.Record], **given: Any) -> dict[str, Any
 
 def _model(model: ServedModel) -> bundle.Model:
     traces = [
-        _fields(trace, formats.TraceRecord, memory=_fields(trace, formats.Memory))
+        _fields(
+            trace, formats.TraceRecord, memory=_fields(trace, formats.Memory), **trace.every_setting
+        )
         for trace in sorted(model.traces.all(), key=lambda trace: not trace.shipped)
     ]
     return bundle.Model(**_fields(model, bundle.Model, traces=traces))

@@ -76,7 +76,7 @@ def _add_model(packed: bundle.Model, outcome: Outcome) -> None:
         vars(model).update(lacking)
         model.save()
     for trace in packed.traces:
-        if not model.traces.filter(**trace.model_dump(include=set(Trace.KEY))).exists():
+        if not model.traces.filter(**{name: getattr(trace, name) for name in Trace.KEY}).exists():
             auto = packed.other_default_dtypes.get(trace.engine, packed.default_dtype)
             model.add_trace(trace, auto_dtype=trace.dtype == auto)
             outcome.added["trace"] += 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import pkgutil
 import sys
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from profiling.probe.engines.description import Engine
 from profiling.probe.errors import ProbeError
 
 if TYPE_CHECKING:
@@ -19,7 +21,9 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
-NAMES = ("vllm", "sglang")
+DEFAULT = "vllm"
+_FOLDERS = (each.name for each in pkgutil.iter_modules(__path__) if each.ispkg)
+NAMES = tuple(dict.fromkeys([DEFAULT, *_FOLDERS]))
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,14 @@ class Adapter:
     def _part(self, module: str) -> Any:
         return importlib.import_module(f"{__name__}.{self.name}.{module}")
 
+    @property
+    def description(self) -> Engine:
+        return self._part("description").ENGINE
+
+    @property
+    def measures_collectives(self) -> bool:
+        return find_spec(f"{__name__}.{self.name}.communicator") is not None
+
     def version(self, measuring: bool = False) -> str:
         """The installed version. One that the adapter does not support is refused."""
         return str(self._part("environment").VERSIONS.installed(measuring=measuring))
@@ -44,7 +56,7 @@ class Adapter:
         self._part("environment").prepare()
 
     def trace(self, config: Json, **settings: Any) -> Json:
-        """The settings are `tensor_parallel_size`, `enforce_eager` and `dtype`."""
+        """The settings are those of a Configuration that change the trace."""
         self.prepare()
         return dict(self._part("tracing").trace_model(config, **settings))
 
@@ -58,7 +70,7 @@ class Adapter:
 
     def communicator(self, rank: int, world_size: int, init_method: str) -> Communicator:
         """Join this process to a tensor-parallel group. An adapter need not offer that."""
-        if find_spec(f"{__name__}.{self.name}.communicator") is None:
+        if not self.measures_collectives:
             raise ProbeError(f"the probe cannot measure the collectives of {self.name}")
         return self._part("communicator").Communicator(rank, world_size, init_method)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from profiling.costs.layers import ATTENTION
 from profiling.probe.tracing.signing import Json, operation
 
 _FRONT_END = ("submit", "admit", "deliver", "emit", "http_in", "http_out")
@@ -31,7 +32,9 @@ def engine_operations(facts: Json, model_operations: list[Json]) -> list[Json]:
     layer = {"layer": _layer_operations(model_operations, facts["num_layers"])}
     graphs = {**runner, "enforce_eager": facts["enforce_eager"]}
     # Layers with and without a window form several cache groups, each with blocks to keep.
-    cache = {"hybrid_cache": True} if len(facts.get("kv_layers", ())) > 1 else {}
+    cache: Json = {"hybrid_cache": True} if len(facts["kv_layers"]) > 1 else {}
+    if others := {each.get("kind", ATTENTION) for each in facts["kv_layers"]} - {ATTENTION}:
+        cache["layer_kinds"] = sorted(others)  # Their caches are kept by other code.
     return [
         operation(
             "sampler",

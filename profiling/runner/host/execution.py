@@ -13,6 +13,7 @@ from typing import IO
 
 from profiling.costs.collectives import gpus_needed
 from profiling.latency import tracing
+from profiling.probe import engines
 from profiling.runner.host import machine
 from profiling.runner.messages import Device, Ended, Log, Order, Report, Result
 
@@ -91,14 +92,14 @@ class Execution:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "config.json" if trace else "plan.json")
             path.write_text(json.dumps(trace.config if trace else self.order.plan))
-            engine = trace.engine if trace else (self.order.plan or {}).get("engine")
-            words = ["run", str(path)]
             if trace:
-                options = trace.model_dump(exclude={"config"})
-                words = ["trace", str(path), *tracing.trace_options(**options)]
+                command = tracing.trace_command(path, trace.model_dump())
+            else:
+                engine = str((self.order.plan or {}).get("engine"))
+                command = [*engines.probe_command(engine), "run", str(path)]
             pipe = subprocess.PIPE
             with subprocess.Popen(
-                [*tracing.probe_for(str(engine)), *words],
+                command,
                 stdin=subprocess.DEVNULL,
                 stdout=pipe,
                 stderr=pipe,

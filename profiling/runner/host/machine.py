@@ -10,14 +10,6 @@ from profiling.runner.messages import Device
 
 MIB = 2**20
 IDLE_MIB = 1024  # More than a driver or a desktop takes.
-BACKEND_PACKAGES = {
-    "FLASH_ATTN": "vllm",
-    "FLASHINFER": "flashinfer-python",
-    "TRITON_ATTN": "triton",
-    "fa3": "sglang-kernel",
-    "flashinfer": "flashinfer-python",
-    "triton": "triton",
-}
 
 
 class DriverError(Exception):
@@ -80,7 +72,6 @@ def backends() -> list[str]:
     return [
         backend
         for name in engines()
-        for found in [package_versions(name, *dict.fromkeys(BACKEND_PACKAGES.values()))]
-        for backend in ENGINES[name].backends
-        if BACKEND_PACKAGES[backend] in found
+        for backend, package in ENGINES[name].packages.items()
+        if package in package_versions(name, *ENGINES[name].packages.values())
     ]

@@ -2,11 +2,11 @@
 
 from simulation.engines.args import flags
 from simulation.engines.sglang.settings import SglangArgs
-from simulation.engines.startup import Load
+from simulation.engines.startup import ModelOnGpu
 
 
-def command(args: SglangArgs, load: Load) -> list[str]:
-    config = load.configuration
+def command(args: SglangArgs, model: ModelOnGpu) -> list[str]:
+    config = model.configuration
     main = {"model_path": config.model, "attention_backend": config.attention_backend}
     words = ["python", "-m", "sglang.launch_server", *flags(main)]
     if config.tensor_parallel_size > 1:

@@ -1,11 +1,8 @@
-"""SGLang's settings: those that a user gives, and those that its scheduler gets once started.
-
-A field of both classes passes from the one to the other by its name.
-"""
+"""SGLang's settings: those that a user gives, and those that its scheduler gets once started."""
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,14 +14,32 @@ from simulation.core.prefixes import Prefixes
 from simulation.core.result import Result
 from simulation.core.structs import Ints
 from simulation.core.workload import Workload
-from simulation.engines.args import Args, Dtype, Requests, Tokens
+from simulation.engines.args import Args, Requests, Tokens, profiled_args
 from simulation.engines.sglang import graphs, scheduler
 from simulation.engines.sglang.admission import MOST_EXPECTED
 
 NO_CHUNKS = -1
+LEAST_USUAL_CHUNK = 2048
 
 
-class SglangArgs(Args):
+if TYPE_CHECKING:
+    _Profiled = Args
+else:
+    _Profiled = profiled_args(SGLANG)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheduling:
+    """The settings that reach the scheduler as they are given."""
+
+    page_size: Annotated[int, Field(ge=1, le=1024)] = SGLANG.block_size
+    max_prefill_tokens: Tokens = 16384
+    schedule_conservativeness: Annotated[float, Field(ge=0, le=1000)] = 1.0
+    disable_radix_cache: bool = False
+    disable_overlap_schedule: bool = False
+
+
+class SglangArgs(_Profiled, Scheduling):  # type: ignore[misc]
     """SGLang's own settings, under its names. Null leaves the choice to the engine."""
 
     ENGINE = SGLANG
@@ -51,7 +66,6 @@ class SglangArgs(Args):
         default=None,
         description="The most tokens of a prefill step; -1 for no chunks. Default: by GPU.",
     )
-    max_prefill_tokens: Tokens = 16384
     max_running_requests: Requests | None = Field(
         default=None, description="The most requests that run at once. Default: by the KV cache."
     )
@@ -61,8 +75,6 @@ class SglangArgs(Args):
     max_total_tokens: Annotated[int, Field(ge=1, le=2**28)] | None = Field(
         default=None, description="A limit on the size of the KV cache."
     )
-    page_size: int = Field(default=1, ge=1, le=1024)
-    schedule_conservativeness: float = Field(default=1.0, ge=0, le=1000)
     cuda_graph_max_bs_decode: Requests | None = Field(
         default=None, description="The most requests in a decode's CUDA graph. Default: by GPU."
     )
@@ -70,16 +82,17 @@ class SglangArgs(Args):
         default=None,
         description="The most tokens in a prefill's CUDA graph. Default: chunked_prefill_size.",
     )
-    dtype: Dtype = "auto"
-    kv_cache_dtype: Literal["auto", "fp8_e4m3"] = "auto"
-    disable_radix_cache: bool = False
-    disable_overlap_schedule: bool = False
     disable_decode_cuda_graph: bool = False
     disable_prefill_cuda_graph: bool = False
 
+    @property
+    def prompt_tokens_per_turn(self) -> int:
+        chunk = self.chunked_prefill_size or NO_CHUNKS
+        return min(chunk, LEAST_USUAL_CHUNK) if chunk > 0 else LEAST_USUAL_CHUNK
+
 
 @dataclass(frozen=True, kw_only=True)
-class SglangSettings:
+class SglangSettings(Scheduling):
     """One engine's settings, as they are once it has started. The defaults are an H100's."""
 
     idle_sleep_s: ClassVar[float] = 0.0
@@ -87,12 +100,7 @@ class SglangSettings:
     context_length: int
     max_total_tokens: int  # the size of the KV pool
     chunked_prefill_size: int = 8192  # or NO_CHUNKS
-    max_prefill_tokens: int = 16384
     max_running_requests: int = 4096
-    page_size: int = 1
-    schedule_conservativeness: float = 1.0
-    disable_radix_cache: bool = False
-    disable_overlap_schedule: bool = False
     cuda_graph_max_bs_decode: int = 256  # in requests; 0 for no graphs
     cuda_graph_max_bs_prefill: int = 8192  # in tokens; 0 for no graphs
 
@@ -186,4 +194,5 @@ class SglangSettings:
         return not self.disable_overlap_schedule
 
 
+ARGS = SglangArgs
 SMALLEST = SglangSettings(context_length=8, max_total_tokens=8, max_running_requests=1)

@@ -1,14 +1,13 @@
 """Starts a configuration as SGLang 0.5.17 would: its defaults, its memory rule and its refusals."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from profiling.costs.errors import CannotAnswer
 from simulation.engines.sglang.graphs import prefill_sizes
 from simulation.engines.sglang.settings import SglangArgs, SglangSettings
-from simulation.engines.startup import ELEMENT_BYTES, GIB, Load, MemoryBudget, Started, gib
+from simulation.engines.startup import GIB, MemoryBudget, ModelOnGpu, Started, gib
 
 MIB = 2**20
 # SGLang's defaults follow the total that nvidia-smi shows, which on an H100 is this much more
@@ -40,65 +39,10 @@ _TIERS = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Model:
-    """What one GPU holds of a model."""
-
-    name: str
-    context_length: int
-    weight_bytes: int
-    activation_bytes_per_token: int
-    kv_layers: Sequence[Mapping[str, Any]]  # as in a trace
-    kv_bytes_per_element: int
-    architecture: str = ""
-    vision_config: Mapping[str, Any] | None = None
-
-    @property
-    def serves_images(self) -> bool:
-        family = self.architecture.removesuffix("ForConditionalGeneration")
-        return self.vision_config is not None and family not in _TEXT_ONLY
-
-    @property
-    def kv_bytes_per_token(self) -> int:
-        elements = sum(layer["count"] * layer["elements_per_token"] for layer in self.kv_layers)
-        return int(elements * self.kv_bytes_per_element)
-
-
-@dataclass(frozen=True)
-class Start:
-    settings: SglangSettings
-    mem_fraction_static: float
-    kv_cache_bytes: int
-    warnings: tuple[str, ...]
-
-
-def started(args: SglangArgs, load: Load) -> Started:
-    trace, configuration, total = load.trace, load.configuration, load.gpu.memory_bytes
-    cache_dtype = trace.dtype if args.kv_cache_dtype == "auto" else configuration.kv_cache_dtype
-    model = Model(
-        name=configuration.model,
-        architecture=trace.architecture,
-        context_length=trace.max_model_len,
-        weight_bytes=trace.weight_bytes,
-        activation_bytes_per_token=trace.activation_bytes_per_token,
-        vision_config=trace.model.config.get("vision_config"),
-        kv_layers=trace.kv_layers,
-        kv_bytes_per_element=ELEMENT_BYTES[cache_dtype],
-    )
-    found = start(args, model, total, configuration.tensor_parallel_size)
-    fraction = found.mem_fraction_static
-    # Activations and graphs live outside the static fraction.
-    rest = total * fraction - trace.weight_bytes - found.kv_cache_bytes
-    memory = MemoryBudget(total, fraction, trace.weight_bytes, activations=0, overhead=rest)
-    chosen = {name: getattr(found.settings, name) or None for name in FILLED}
-    chosen |= {"dtype": trace.dtype, "mem_fraction_static": fraction}
-    # Named in the command, so that a few megabytes more or less cannot change it.
-    chosen["disable_prefill_cuda_graph"] = not found.settings.cuda_graph_max_bs_prefill
-    return Started(found.settings, memory, chosen, found.warnings)
-
-
-def start(args: SglangArgs, model: Model, gpu_bytes: float, tensor_parallel_size: int = 1) -> Start:
-    """`gpu_bytes` is CUDA's total. Raises CannotAnswer if SGLang would not start or serve."""
+def start(args: SglangArgs, model: ModelOnGpu) -> Started:
+    """Raises CannotAnswer if SGLang would not start or serve."""
+    gpu_bytes, weights = model.gpu.memory_bytes, model.trace.weight_bytes
+    tensor_parallel_size = model.configuration.tensor_parallel_size
     context = _context_length(args, model)
     gpu_mib = (gpu_bytes + DRIVER_BYTES) / MIB
     _, chunk, *decodes = next(tier for tier in _TIERS if gpu_mib < tier[0] * 1024)
@@ -136,62 +80,77 @@ def start(args: SglangArgs, model: Model, gpu_bytes: float, tensor_parallel_size
         settings = SglangSettings(**args.passed_to(SglangSettings) | chosen)
     except ValueError as error:
         raise CannotAnswer(str(error), "engine_args") from None
-    pool_bytes = pool * model.kv_bytes_per_token
+    pool_bytes = pool * _bytes_per_token(model)
     token_table = 4 * settings.max_running_requests * context
-    spare_bytes = free_bytes - model.weight_bytes - pool_bytes - token_table
+    spare_bytes = free_bytes - weights - pool_bytes - token_table
     _check_room_to_run(settings, model, spare_bytes)
     warnings = _warnings(args, settings)
     if prefill and (reason := _against_prefill_graphs(model, spare_bytes)):
         settings = replace(settings, cuda_graph_max_bs_prefill=0)
         warnings.append(f"SGLang runs prefills without CUDA graphs, because {reason}.")
-    return Start(settings, fraction, pool_bytes, tuple(warnings))
+    # Activations and graphs live outside the static fraction.
+    rest = gpu_bytes * fraction - weights - pool_bytes
+    memory = MemoryBudget(gpu_bytes, fraction, weights, activations=0, overhead=rest)
+    filled = {name: getattr(settings, name) or None for name in FILLED}
+    filled |= {"dtype": model.trace.dtype, "mem_fraction_static": fraction}
+    # Named in the command, so that a few megabytes more or less cannot change it.
+    filled["disable_prefill_cuda_graph"] = not settings.cuda_graph_max_bs_prefill
+    return Started(settings, memory, filled, tuple(warnings))
 
 
-def _context_length(args: SglangArgs, model: Model) -> int:
-    if not model.kv_layers:
-        raise CannotAnswer("The model has no layer with a KV cache.", "model")
-    if any(layer["window"] for layer in model.kv_layers):
+def _bytes_per_token(model: ModelOnGpu) -> int:
+    caches = model.paged_caches().items()
+    return sum(count * cache.bytes_per_token(model.cache_dtype) for cache, count in caches)
+
+
+def _serves_images(model: ModelOnGpu) -> bool:
+    family = model.trace.architecture.removesuffix("ForConditionalGeneration")
+    return model.trace.model.config.get("vision_config") is not None and family not in _TEXT_ONLY
+
+
+def _context_length(args: SglangArgs, model: ModelOnGpu) -> int:
+    name, supported = model.configuration.model, model.trace.max_model_len
+    if any(cache.window for cache in model.paged_caches()):
         raise CannotAnswer(
-            f"{model.name} has sliding-window layers, which Dooly does not simulate on SGLang.",
+            f"{name} has sliding-window layers, which Dooly does not simulate on SGLang.",
             "model",
         )
-    if (length := args.context_length or model.context_length) > model.context_length:
+    if (length := args.context_length or supported) > supported:
         raise CannotAnswer(
-            f"{length:,} is more than the {model.context_length:,} tokens that {model.name} "
-            "supports.",
+            f"{length:,} is more than the {supported:,} tokens that {name} supports.",
             "engine_args.context_length",
         )
     return length
 
 
-def _largest_prefill_graph(args: SglangArgs, model: Model, chunk: int) -> int:
-    if args.disable_prefill_cuda_graph or model.serves_images:
+def _largest_prefill_graph(args: SglangArgs, model: ModelOnGpu, chunk: int) -> int:
+    if args.disable_prefill_cuda_graph or _serves_images(model):
         return 0
     default = min(chunk, args.max_total_tokens or chunk)
-    if "llama-2" in model.name.lower():
+    if "llama-2" in model.configuration.model.lower():
         default = min(default, 4096)
     return args.cuda_graph_max_bs_prefill or max(default, 0)
 
 
-def _share_left_by_images(model: Model) -> float:
+def _share_left_by_images(model: ModelOnGpu) -> float:
     """SGLang keeps 5% back for an encoder of 24 layers of 1,024, and more for a larger one."""
-    if not model.serves_images:
+    if not _serves_images(model):
         return 1.0
-    vision = model.vision_config or {}
+    vision = model.trace.model.config["vision_config"]
     size = vision.get("num_hidden_layers", 24) / 24 * (vision.get("hidden_size", 1024) / 1024) ** 2
     return float(0.95 * min(max(1.1 - size / 10, 0.8), 1.05))
 
 
-def _pool_tokens(args: SglangArgs, model: Model, free_bytes: float, fraction: float) -> int:
-    page, least = args.page_size, max(args.page_size, 2)
-    room = int((free_bytes * fraction - model.weight_bytes) // model.kv_bytes_per_token)
+def _pool_tokens(args: SglangArgs, model: ModelOnGpu, free_bytes: float, fraction: float) -> int:
+    page, least, weights = args.page_size, max(args.page_size, 2), model.trace.weight_bytes
+    room = int((free_bytes * fraction - weights) // _bytes_per_token(model))
     if room < least:
         advice = "raise tensor_parallel_size, or choose a GPU with more memory"
-        if (needed := math.ceil(1000 * model.weight_bytes / free_bytes) / 1000) < 1:
+        if (needed := math.ceil(1000 * weights / free_bytes) / 1000) < 1:
             advice = f"raise mem_fraction_static above {needed}, {advice}"
         raise CannotAnswer(
-            f"{model.name} does not fit. Each GPU needs {gib(model.weight_bytes)} for weights "
-            f"before any KV cache, and mem_fraction_static ({fraction}) allows "
+            f"{model.configuration.model} does not fit. Each GPU needs {gib(weights)} for "
+            f"weights before any KV cache, and mem_fraction_static ({fraction}) allows "
             f"{gib(max(free_bytes * fraction, 0))}. To make it fit, {advice}.",
             "model",
         )
@@ -200,9 +159,9 @@ def _pool_tokens(args: SglangArgs, model: Model, free_bytes: float, fraction: fl
     return tokens // page * page
 
 
-def _check_room_to_run(settings: SglangSettings, model: Model, spare_bytes: float) -> None:
+def _check_room_to_run(settings: SglangSettings, model: ModelOnGpu, spare_bytes: float) -> None:
     """SGLang does not check this; it runs out of memory. Graphs and workspaces need more still."""
-    needed = settings.max_num_batched_tokens * model.activation_bytes_per_token
+    needed = settings.max_num_batched_tokens * model.trace.activation_bytes_per_token
     if needed > spare_bytes:
         raise CannotAnswer(
             f"The weights, the KV cache and its index leave {gib(max(spare_bytes, 0))}; a step of "
@@ -212,9 +171,9 @@ def _check_room_to_run(settings: SglangSettings, model: Model, spare_bytes: floa
         )
 
 
-def _against_prefill_graphs(model: Model, spare_bytes: float) -> str | None:
-    if model.architecture in _WITHOUT_PREFILL_GRAPHS:
-        return f"it cannot capture them for {model.architecture}"
+def _against_prefill_graphs(model: ModelOnGpu, spare_bytes: float) -> str | None:
+    if model.trace.architecture in _WITHOUT_PREFILL_GRAPHS:
+        return f"it cannot capture them for {model.trace.architecture}"
     if spare_bytes < PREFILL_GRAPH_ROOM:
         return f"the KV cache leaves {gib(spare_bytes)} of the {gib(PREFILL_GRAPH_ROOM)} it wants"
     return None

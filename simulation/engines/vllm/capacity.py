@@ -2,9 +2,11 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from profiling.costs.layers import Cache
 
 if TYPE_CHECKING:
     from simulation.engines.vllm.settings import SchedulerSettings
@@ -21,16 +23,11 @@ class CacheLayout:
         return max(int(available_bytes // self.bytes_per_block), 0)
 
 
-def cache_layout(
-    kv_layers: Iterable[Mapping[str, Any]], block_size: int, bytes_per_element: int
-) -> CacheLayout:
-    """Group a trace's `kv_layers`, each with a count, elements_per_token and window."""
+def cache_layout(caches: Mapping[Cache, int], block_size: int, dtype: str) -> CacheLayout:
+    """Group the layers, given how many keep each cache."""
     layers: Counter[tuple[int | None, int]] = Counter()
-    for layer in kv_layers:
-        page_bytes = layer["elements_per_token"] * bytes_per_element * block_size
-        layers[layer["window"], page_bytes] += layer["count"]
-    if not layers:
-        raise ValueError("The model has no layer with a KV cache.")
+    for cache, count in caches.items():
+        layers[cache.window, cache.bytes_per_token(dtype) * block_size] += count
     windows = {window for window, _ in layers}
     if len(windows) == 1:
         return CacheLayout(tuple(windows), sum(page * n for (_, page), n in layers.items()))

@@ -2,13 +2,13 @@
 
 from profiling.probe import text_only
 from simulation.engines.args import flags
-from simulation.engines.startup import Load
+from simulation.engines.startup import ModelOnGpu
 from simulation.engines.vllm.releases import release_of
 from simulation.engines.vllm.settings import EngineArgs
 
 
-def command(args: EngineArgs, load: Load) -> list[str]:
-    config, trace = load.configuration, load.trace
+def command(args: EngineArgs, model: ModelOnGpu) -> list[str]:
+    config, trace = model.configuration, model.trace
     words = ["vllm", "serve", config.model, f"--attention-backend={config.attention_backend}"]
     if config.tensor_parallel_size > 1:
         words.append(f"--tensor-parallel-size={config.tensor_parallel_size}")

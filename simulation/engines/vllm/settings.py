@@ -1,10 +1,7 @@
-"""vLLM's settings: those that a user gives, and those that its scheduler gets once it has started.
-
-A field of both classes passes from the one to the other by its name.
-"""
+"""vLLM's settings: those that a user gives, and those that its scheduler gets once started."""
 
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,12 +13,34 @@ from simulation.core.prefixes import Prefixes
 from simulation.core.result import Result
 from simulation.core.structs import Ints
 from simulation.core.workload import Workload
-from simulation.engines.args import Args, Dtype, KvCacheDtype, Requests, Tokens
+from simulation.engines.args import Args, Requests, Tokens, profiled_args
 from simulation.engines.vllm import capacity, scheduler
 from simulation.engines.vllm.graphs import capture_sizes
 
+if TYPE_CHECKING:
+    _Profiled = Args
+else:
+    _Profiled = profiled_args(VLLM)
 
-class EngineArgs(Args):
+
+@dataclass(frozen=True, kw_only=True)
+class Scheduling:
+    """The settings that reach the scheduler as they are given."""
+
+    block_size: Annotated[int, Field(ge=16, le=1024, multiple_of=16)] = VLLM.block_size
+    long_prefill_token_threshold: Annotated[int, Field(ge=0, le=2**24)] = 0
+    max_cudagraph_capture_size: Annotated[
+        Requests | None,
+        Field(
+            description="The most tokens in a CUDA graph. Default: twice max_num_seqs, up to 512."
+        ),
+    ] = None
+    enable_prefix_caching: bool = True
+    enable_chunked_prefill: bool = True
+    async_scheduling: bool = True
+
+
+class EngineArgs(_Profiled, Scheduling):  # type: ignore[misc]
     """vLLM's own settings, under its names. Null leaves the choice to the engine."""
 
     ENGINE = VLLM
@@ -36,27 +55,17 @@ class EngineArgs(Args):
         default=None,
         description="The most requests that run at once. Default: the engine's.",
     )
-    max_cudagraph_capture_size: Annotated[int, Field(ge=1, le=2**16)] | None = Field(
-        default=None,
-        description="The most tokens in a CUDA graph. Default: twice max_num_seqs, up to 512.",
-    )
     gpu_memory_utilization: float = Field(default=0.92, gt=0, le=1)
     num_gpu_blocks_override: Annotated[int, Field(ge=1, le=2**24)] | None = None
-    block_size: int = Field(default=16, ge=16, le=1024, multiple_of=16)
-    long_prefill_token_threshold: int = Field(default=0, ge=0, le=2**24)
-    dtype: Dtype = "auto"
-    kv_cache_dtype: KvCacheDtype = "auto"
-    load_format: Literal["auto", "dummy"] = Field(
-        default="auto", description="In FP8, dummy weights are nearly all 0, and multiply faster."
-    )
-    enable_prefix_caching: bool = True
-    enable_chunked_prefill: bool = True
-    async_scheduling: bool = True
-    enforce_eager: bool = False
+
+    @property
+    def prompt_tokens_per_turn(self) -> int:
+        sizes = self.block_size, self.max_num_batched_tokens, self.long_prefill_token_threshold
+        return min(filter(None, sizes))
 
 
 @dataclass(frozen=True, kw_only=True)
-class SchedulerSettings:
+class SchedulerSettings(Scheduling):
     """One engine's settings. The defaults are those of `vllm serve` on an H100."""
 
     idle_sleep_s: ClassVar[float] = 0.001
@@ -65,13 +74,7 @@ class SchedulerSettings:
     num_gpu_blocks: int
     max_num_batched_tokens: int = 8192
     max_num_seqs: int = 1024
-    block_size: int = 16
-    enable_prefix_caching: bool = True
-    enable_chunked_prefill: bool = True
-    async_scheduling: bool = True
-    long_prefill_token_threshold: int = 0
     enforce_eager: bool = False
-    max_cudagraph_capture_size: int | None = None
     # The sliding window of each KV cache group; None is full attention.
     group_windows: tuple[int | None, ...] = (None,)
 
@@ -118,6 +121,7 @@ class SchedulerSettings:
         return scheduler.new_schedulers(workload, self, accepted, prefixes, count)
 
 
+ARGS = EngineArgs
 SMALLEST = SchedulerSettings(
     max_model_len=2, num_gpu_blocks=2, max_num_batched_tokens=1, max_num_seqs=1
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 from profiling.costs.configuration import Configuration
 from profiling.costs.errors import CannotAnswer
-from simulation.engines.startup import ELEMENT_BYTES, Load, MemoryBudget, Started, gib
+from simulation.engines.startup import MemoryBudget, ModelOnGpu, Started, gib
 from simulation.engines.vllm.capacity import blocks_needed, cache_layout
 from simulation.engines.vllm.memory import memory_budget
 from simulation.engines.vllm.releases import MODELLED, release_of
@@ -15,23 +15,23 @@ from simulation.engines.vllm.settings import EngineArgs, SchedulerSettings
 FILLED = ("max_model_len", "max_num_batched_tokens", "max_num_seqs")
 
 
-def started(args: EngineArgs, load: Load) -> Started:
-    config, trace = load.configuration, load.trace
+def start(args: EngineArgs, model: ModelOnGpu) -> Started:
+    config, trace = model.configuration, model.trace
     length = args.max_model_len or trace.max_model_len
-    if length > (supported := _longest_supported(load)):
+    if length > (supported := _longest_supported(model)):
         raise CannotAnswer(
             f"{length:,} is more than the {supported:,} tokens that {config.model} supports.",
             "engine_args.max_model_len",
         )
 
-    start, warnings = _start(args, load, length), []
-    if not start.fits:
+    found, warnings = _attempt(args, model, length), []
+    if not found.fits:
         longest = bisect_left(
-            range(1, length), True, key=lambda tokens: not _start(args, load, tokens).fits
+            range(1, length), True, key=lambda tokens: not _attempt(args, model, tokens).fits
         )
         if args.max_model_len or not longest:
-            raise _does_not_fit(config, args, start, longest)
-        start = _start(args, load, longest)
+            raise _does_not_fit(config, args, found, longest)
+        found = _attempt(args, model, longest)
         warnings.append(
             f"max_model_len was lowered from the model's {length:,} to {longest:,} tokens, "
             "which is what the KV cache holds. vLLM will not start without that flag."
@@ -42,15 +42,15 @@ def started(args: EngineArgs, load: Load) -> Started:
             f"scheduler and memory rule of {MODELLED.version}, which later releases change, "
             f"most of all in {release.unmodelled}."
         )
-    settings = start.settings
-    _check_settings(args, start)
+    settings = found.settings
+    _check_settings(args, found)
     chosen = {name: getattr(settings, name) for name in FILLED} | {"dtype": trace.dtype}
-    return Started(settings, start.memory, chosen, tuple(warnings))
+    return Started(settings, found.memory, chosen, tuple(warnings))
 
 
-def _longest_supported(load: Load) -> int:
+def _longest_supported(model: ModelOnGpu) -> int:
     """With LongRoPE the engine defaults to the length before scaling, and allows the one after."""
-    trace, config = load.trace, load.trace.model.config
+    trace, config = model.trace, model.trace.model.config
     rope = config.get("rope_parameters") or config.get("rope_scaling")
     scaled = config.get("max_position_embeddings")
     kind = rope.get("rope_type", rope.get("type")) if isinstance(rope, dict) else None
@@ -60,7 +60,7 @@ def _longest_supported(load: Load) -> int:
 
 
 @dataclass(frozen=True)
-class _Start:
+class _Attempt:
     """What the engine finds when it starts with one max_model_len."""
 
     settings: SchedulerSettings
@@ -75,52 +75,50 @@ class _Start:
         )
 
 
-def _start(args: EngineArgs, load: Load, max_model_len: int) -> _Start:
-    trace = load.trace
-    cache_dtype = trace.dtype if args.kv_cache_dtype == "auto" else args.kv_cache_dtype
-    tokens, seqs = _batch_limits(args, load, max_model_len)
+def _attempt(args: EngineArgs, model: ModelOnGpu, max_model_len: int) -> _Attempt:
+    tokens, seqs = _batch_limits(args, model, max_model_len)
     try:
-        layout = cache_layout(trace.kv_layers, args.block_size, ELEMENT_BYTES[cache_dtype])
+        layout = cache_layout(model.paged_caches(), args.block_size, model.cache_dtype)
         chosen = dict(zip(FILLED, (max_model_len, tokens, seqs), strict=True))
         given: dict[str, Any] = args.passed_to(SchedulerSettings) | chosen
         settings = SchedulerSettings(**given, num_gpu_blocks=1, group_windows=layout.group_windows)
     except ValueError as error:
         raise CannotAnswer(str(error), "engine_args") from None
-    memory = memory_budget(load, settings, args.gpu_memory_utilization)
+    memory = memory_budget(model, settings, args.gpu_memory_utilization)
     blocks = args.num_gpu_blocks_override or max(layout.num_gpu_blocks(memory.kv_cache), 1)
-    return _Start(replace(settings, num_gpu_blocks=blocks), memory, layout.bytes_per_block)
+    return _Attempt(replace(settings, num_gpu_blocks=blocks), memory, layout.bytes_per_block)
 
 
-def _batch_limits(args: EngineArgs, load: Load, max_model_len: int) -> tuple[int, int]:
+def _batch_limits(args: EngineArgs, model: ModelOnGpu, max_model_len: int) -> tuple[int, int]:
     """max_num_batched_tokens and max_num_seqs. The engine adapts a default to what is given."""
-    seqs = args.max_num_seqs or load.gpu.max_num_seqs
+    seqs = args.max_num_seqs or model.gpu.max_num_seqs
     unchunked = 0 if args.enable_chunked_prefill else max_model_len
-    default_tokens = min(max(load.gpu.max_num_batched_tokens, unchunked), seqs * max_model_len)
+    default_tokens = min(max(model.gpu.max_num_batched_tokens, unchunked), seqs * max_model_len)
     tokens = args.max_num_batched_tokens or default_tokens
     return tokens, args.max_num_seqs or min(seqs, tokens)
 
 
-def _check_settings(args: EngineArgs, start: _Start) -> None:
-    settings, memory = start.settings, start.memory
+def _check_settings(args: EngineArgs, found: _Attempt) -> None:
+    settings, memory = found.settings, found.memory
     if settings.long_prefill_token_threshold > settings.max_model_len:
         raise CannotAnswer(
             f"It must not exceed max_model_len ({settings.max_model_len:,}).",
             "engine_args.long_prefill_token_threshold",
         )
-    cache, free = settings.num_gpu_blocks * start.bytes_per_block, memory.total - memory.reserved
+    cache, free = settings.num_gpu_blocks * found.bytes_per_block, memory.total - memory.reserved
     if args.num_gpu_blocks_override and cache > free:
         raise CannotAnswer(
             f"{settings.num_gpu_blocks:,} blocks need {gib(cache)}, and the GPU has {gib(free)} "
-            f"free. Use at most {int(free // start.bytes_per_block):,}.",
+            f"free. Use at most {int(free // found.bytes_per_block):,}.",
             "engine_args.num_gpu_blocks_override",
         )
 
 
 def _does_not_fit(
-    config: Configuration, args: EngineArgs, start: _Start, longest: int
+    config: Configuration, args: EngineArgs, found: _Attempt, longest: int
 ) -> CannotAnswer:
-    memory, settings = start.memory, start.settings
-    if memory.kv_cache < start.bytes_per_block:
+    memory, settings = found.memory, found.settings
+    if memory.kv_cache < found.bytes_per_block:
         advice = "raise tensor_parallel_size, or choose a GPU with more memory"
         if memory.weights < memory.allowed:
             advice = f"lower max_num_batched_tokens or max_num_seqs, {advice}"
@@ -133,13 +131,13 @@ def _does_not_fit(
             f"To make it fit, {advice}.",
             "model",
         )
-    needed = blocks_needed(settings, settings.max_model_len) * start.bytes_per_block
+    needed = blocks_needed(settings, settings.max_model_len) * found.bytes_per_block
     more = "gpu_memory_utilization or tensor_parallel_size"
     if args.num_gpu_blocks_override:
         more = "num_gpu_blocks_override"
     advice = f"Lower max_model_len to {longest:,}, or raise {more}" if longest else f"Raise {more}"
     return CannotAnswer(
         f"One request of {settings.max_model_len:,} tokens needs {gib(needed)} of KV cache, and "
-        f"there is {gib(settings.num_gpu_blocks * start.bytes_per_block)}. {advice}.",
+        f"there is {gib(settings.num_gpu_blocks * found.bytes_per_block)}. {advice}.",
         "engine_args.max_model_len",
     )

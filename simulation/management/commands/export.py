@@ -16,7 +16,7 @@ from profiling.costs.formats import ESTIMATED
 from profiling.latency.exchange import llmservingsim, packing, vidur
 from profiling.latency.exchange.roles import Roles
 from profiling.latency.tracing import ensure_trace
-from profiling.runner.management.commands.profile import SETTINGS, add_engine_flags
+from profiling.runner.management import flags
 
 TABLES = {"vidur": vidur.files, "llmservingsim": llmservingsim.files}
 
@@ -34,15 +34,13 @@ class Command(DatabaseCommand):
         add = group.add_argument
         add("--model", nargs="+", action="extend")
         add("--gpu", nargs="+", action="extend")
-        add_engine_flags(group)
+        flags.add_engine(group)
         add("--host-cpu", metavar="CPU", help="a profiled one; default: as in a prediction")
-        for name, rules in SETTINGS.items():
-            add("--" + name.replace("_", "-"), nargs="+", action="extend", **rules)
-        add("--enforce-eager", action="store_true")
+        flags.add_settings(group)
 
     def handle(self, *, path: Path, format: str, **options: Any) -> None:
-        chosen = {name: options[name] for name in ("model", "gpu", *SETTINGS) if options[name]}
-        chosen |= {"enforce_eager": [True]} if options["enforce_eager"] else {}
+        chosen = {name: options[name] for name in ("model", "gpu") if options[name]}
+        chosen |= flags.given_settings(options)
         single = ("engine", "engine_version", "host_cpu")
         chosen |= {name: [options[name]] for name in single if options[name]}
         if format in TABLES and options["engine"] not in (None, VLLM.name):

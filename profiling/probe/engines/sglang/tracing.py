@@ -69,13 +69,8 @@ def _kv_layers(model: torch.nn.Module) -> list[Json]:
     return [{"count": n, "elements_per_token": size, "window": None} for size, n in sizes.items()]
 
 
-def trace_model(
-    config: Config, tensor_parallel_size: int = 1, enforce_eager: bool = False, dtype: str = "auto"
-) -> Json:
-    chosen: dict[str, Any] = {
-        "tensor_parallel_size": tensor_parallel_size,
-        "enforce_eager": enforce_eager,
-    }
+def trace_model(config: Config, dtype: str = "auto", **given: Any) -> Json:
+    chosen = {"tensor_parallel_size": 1, "enforce_eager": False, **given}
     with configured(config, dtype=dtype, **chosen) as (_, model_config):
         model = without_weights(model_config)
         chosen["dtype"] = str(model_config.dtype).removeprefix("torch.")

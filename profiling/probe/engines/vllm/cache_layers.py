@@ -9,6 +9,7 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.worker.gpu import attn_utils
 
+from profiling.probe.engines.vllm.environment import is_since
 from profiling.probe.errors import ProbeError
 from profiling.probe.tracing.signing import Json
 
@@ -30,11 +31,12 @@ def _by_manager(settings: VllmConfig) -> Iterator[Layer]:
     for name, layer in attn_utils.get_kv_cache_layer_configs(settings).items():
         _require(name, type(layer.spec), "AttentionSpec")
         _require(name, layer.manager_cls, "FullAttentionManager", "SlidingWindowManager")
-        yield layer.spec, getattr(layer.manager_config.params, "sliding_window", None)
+        slides = layer.manager_cls.__name__ == "SlidingWindowManager"
+        yield layer.spec, layer.manager_config.params.sliding_window if slides else None
 
 
 def kv_layers(settings: VllmConfig) -> list[Json]:
-    layers = _by_spec if hasattr(attn_utils, "get_kv_cache_spec") else _by_manager
+    layers = _by_manager if is_since("0.35") else _by_spec
     kinds = Counter(
         (spec.page_size_bytes // spec.block_size // spec.dtype.itemsize, window)
         for spec, window in layers(settings)

@@ -10,6 +10,8 @@ import os
 import sys
 from typing import Any
 
+from packaging.version import Version
+
 from profiling.probe.errors import ProbeError
 from profiling.probe.tracing.driver import load_driver
 from profiling.probe.versions import Versions
@@ -23,6 +25,11 @@ _KERNEL_SWITCHES = (
 
 def engine_version(measuring: bool = False) -> str:
     return VERSIONS.installed(measuring)
+
+
+def is_since(release: str) -> bool:
+    """Asked, and not probed for, so that an attribute that vLLM renames is an error."""
+    return Version(engine_version()) >= Version(release)
 
 
 def _pretend_to_be_hopper() -> None:

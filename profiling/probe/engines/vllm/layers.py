@@ -42,9 +42,9 @@ def _sign_attention(layer: Attention, recipe: Json, context: int) -> Json:
     return signing.sign_attention(
         dims,
         recipe,
-        soft_cap=bool(getattr(layer.impl, "logits_soft_cap", None)),
+        soft_cap=bool(layer.impl.logits_soft_cap),
         sinks=bool(layer.has_sink),
-        alibi=getattr(layer.impl, "alibi_slopes", None) is not None,
+        alibi=layer.impl.alibi_slopes is not None,
     )
 
 

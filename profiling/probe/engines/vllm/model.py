@@ -21,6 +21,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from profiling.probe import text_only
 from profiling.probe.configs import Config, model_folder
 from profiling.probe.engines.vllm import quantized
+from profiling.probe.engines.vllm.environment import is_since
 from profiling.probe.engines.vllm.parallel import rank_zero
 from profiling.probe.engines.vllm.weights import fill_fp8
 from profiling.probe.errors import ProbeError
@@ -46,7 +47,7 @@ def configured(config: Config, **engine_args: Any) -> Iterator[VllmConfig]:
             **engine_args,
         )
         settings = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
-        if getattr(settings.compilation_config, "use_breakable_cudagraph", False):
+        if is_since("0.35") and settings.compilation_config.use_breakable_cudagraph:
             raise ProbeError(
                 f"vLLM serves {settings.model_config.architecture} in CUDA graphs without its "
                 "compiler, which is not modelled"

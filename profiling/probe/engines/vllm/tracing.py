@@ -15,7 +15,7 @@ from vllm.forward_context import set_forward_context
 from profiling.probe.configs import Config
 from profiling.probe.engines.vllm import layers, quantized
 from profiling.probe.engines.vllm.cache_layers import kv_layers
-from profiling.probe.engines.vllm.environment import engine_version
+from profiling.probe.engines.vllm.environment import engine_version, is_since
 from profiling.probe.engines.vllm.model import META, configured, without_weights
 from profiling.probe.errors import ProbeError
 from profiling.probe.tracing import signing, tracer
@@ -74,10 +74,8 @@ def _sign(unit: Unit, facts: Json) -> Json:
     return signing.sign_stateless(unit, layers.module_name, not facts["enforce_eager"])
 
 
-def trace_model(
-    config: Config, tensor_parallel_size: int = 1, enforce_eager: bool = False, dtype: str = "auto"
-) -> Json:
-    chosen: Json = {"tensor_parallel_size": tensor_parallel_size, "enforce_eager": enforce_eager}
+def trace_model(config: Config, dtype: str = "auto", **given: Any) -> Json:
+    chosen = {"tensor_parallel_size": 1, "enforce_eager": False, **given}
     with traceable(config, dtype=dtype, **chosen) as (settings, model):
         model_config = settings.model_config
         chosen["dtype"] = str(model_config.dtype).removeprefix("torch.")
@@ -91,7 +89,7 @@ def trace_model(
             "num_layers": model_config.get_total_num_hidden_layers(),
             "max_model_len": model_config.max_model_len,
             "vocab_size": model_config.get_vocab_size(),
-            "model_runner": "v2" if getattr(settings, "use_v2_model_runner", True) else "v1",
+            "model_runner": "v2" if is_since("0.35") or settings.use_v2_model_runner else "v1",
             "kv_layers": kv_layers(settings),
         }
         units = resolve(trace_pass(model), layers.is_collective)

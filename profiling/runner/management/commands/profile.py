@@ -2,7 +2,7 @@
 
 import json
 import os
-from argparse import ArgumentParser, ArgumentTypeError, _ActionsContainer
+from argparse import ArgumentParser
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
@@ -14,44 +14,22 @@ from django.core.management import CommandError
 
 from dooly_web.command import DatabaseCommand
 from profiling.costs import collectives, support
-from profiling.costs import configuration as known
 from profiling.costs.configuration import DEFAULT_LIMITS, Configuration, combinations
 from profiling.costs.coverage import with_default_backend
-from profiling.costs.engines import ENGINES, EVERY_BACKEND, VLLM
+from profiling.costs.engines import ENGINES, VLLM
 from profiling.costs.errors import BadData, CannotAnswer, Question, TraceNeeded, suggestion
 from profiling.costs.formats import Operation
 from profiling.costs.quantization import WEIGHT_FORMATS
-from profiling.costs.sampling import SAMPLINGS
 from profiling.latency import checkpoints, model_configs, tracing
 from profiling.latency.environments import installed_version
 from profiling.latency.models import Gpu, ServedModel
 from profiling.latency.planner import Plan, make_plan
 from profiling.latency.results import Importer
 from profiling.latency.suites import SUITES
+from profiling.probe import engines
 from profiling.runner.host import machine
+from profiling.runner.management import flags
 from profiling.runner.probe_process import ProbeStopped, run_plan
-
-
-def count(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) < 2**31:
-        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
-SETTINGS: dict[str, dict[str, Any]] = {
-    "attention_backend": {"choices": EVERY_BACKEND},
-    "tensor_parallel_size": {"type": count, "metavar": "N"},
-    "dtype": {"choices": known.DTYPES},
-    "kv_cache_dtype": {"choices": known.KV_CACHE_DTYPES},
-    "block_size": {"type": count, "metavar": "N"},
-    "sampling": {"choices": SAMPLINGS},
-    "load_format": {"choices": known.LOAD_FORMATS},
-}
-
-
-def add_engine_flags(group: _ActionsContainer) -> None:
-    group.add_argument("--engine", choices=ENGINES, help=f"default: {VLLM.name}")
-    group.add_argument("--engine-version", metavar="VERSION", help="default: the one measured")
 
 
 class Command(DatabaseCommand):
@@ -61,26 +39,29 @@ class Command(DatabaseCommand):
         add = parser.add_argument
         add("models", nargs="*", metavar="MODEL", help="a stored or Hub name, or a config.json")
         add("--gpu", required=True, help="its name in the catalog, such as H100-SXM")
-        add_engine_flags(parser)
+        flags.add_engine(parser)
         add("--name", help="the name to store a config.json under")
         add("--weight-format", choices=WEIGHT_FORMATS, help="where only its name says, if asked")
         add("--suite", choices=SUITES, help="a named set of configurations")
         add("--plan", type=Path, metavar="FILE", help="write the plan for another host, and stop")
         add(
             "--gpus",
-            type=count,
+            type=flags.count,
             metavar="N",
             help="how many the host has, for collectives; default: this one's, or 1 with --plan",
         )
 
-        add = parser.add_argument_group("settings; every combination is profiled").add_argument
-        for name, rules in SETTINGS.items():
-            add("--" + name.replace("_", "-"), nargs="+", action="extend", **rules)
-        add("--enforce-eager", action="store_true")
+        flags.add_settings(parser.add_argument_group("settings; every combination is profiled"))
 
         add = parser.add_argument_group("what to measure").add_argument
         for name, limit in DEFAULT_LIMITS.items():
-            add(f"--max-{name}", type=count, default=limit, metavar="N", help=f"default: {limit}")
+            add(
+                f"--max-{name}",
+                type=flags.count,
+                default=limit,
+                metavar="N",
+                help=f"default: {limit}",
+            )
         add("--only", nargs="+", metavar="OP", default=["*"], help="operations; * is a wildcard")
         add("--skip", nargs="+", metavar="OP", default=[], help="such as 'host_*'")
         add("--fresh", action="store_true", help="measure again what is stored")
@@ -121,12 +102,11 @@ class Command(DatabaseCommand):
         if (weights := options["weight_format"] or "") and len(models) != 1:
             raise CommandError("--weight-format goes with one model.", returncode=2)
         choices = {"model": [stored_name(model, name, weights) for model in models]}
-        choices |= {setting: options[setting] for setting in SETTINGS if options[setting]}
+        choices |= flags.given_settings(options)
         asked = SUITES[options["suite"]](gpu.name) if options["suite"] else []
         engine = asked[0].engine if asked else options["engine"] or VLLM.name
         if options["engine"] not in (None, engine):
             raise CommandError(f"The suite {options['suite']} is for {engine}.", returncode=2)
-        choices["enforce_eager"] = [options["enforce_eager"]]
         version = options["engine_version"] or ""
         for chosen in combinations(choices):
             each = Configuration.of(gpu=gpu.name, engine=engine, engine_version=version, **chosen)
@@ -183,7 +163,7 @@ class Command(DatabaseCommand):
     def explain_collectives(self, plan: Plan, gpus: int) -> None:
         left_out = [each for account in plan.accounts for each in account.left_out]
         sizes = {each.signature.dims["world_size"] for each in left_out if each.is_collective}
-        for size in sorted(sizes) if plan.engine in collectives.MEASURING_ENGINES else []:
+        for size in sorted(sizes) if engines.Adapter(plan.engine).measures_collectives else []:
             if size > gpus:
                 self.say(
                     f"The collectives over {size} GPUs are left out: this plan is for a host "
@@ -199,7 +179,7 @@ class Command(DatabaseCommand):
         self.say("Then here: dooly import results.jsonl")
 
     def measure(self, plan: Plan) -> None:
-        if not tracing.has_engine(plan.engine):
+        if not engines.is_offered(plan.engine):
             engine = ENGINES[plan.engine]
             raise CommandError(
                 f"Measuring needs {engine.title}. {engine.install} "

@@ -13,7 +13,7 @@ from django.core.management import CommandError
 from dooly_web.command import DatabaseCommand, read_json
 from profiling.costs.engines import ENGINES, VLLM, Engine
 from profiling.costs.errors import CannotAnswer
-from profiling.latency import tracing
+from profiling.probe import engines
 from simulation.config import Config
 from simulation.core.workload import Workload
 from simulation.deployment import Deployment, Launch, launch, resolve
@@ -80,7 +80,7 @@ class Command(DatabaseCommand):
             deployment = _deployment(given, int(longest))
         else:
             deployment = _deployment(given)
-            if isinstance(deployment, Launch):
+            if not isinstance(deployment, Deployment):
                 raise CommandError(
                     "The standard set is paced by a prediction, and this configuration has no "
                     "costs yet. Profile it first, or give the requests with --like or --workload."
@@ -95,8 +95,8 @@ class Command(DatabaseCommand):
         elif out:
             self.record(document, out, deployment.config.engine)
 
-    def describe(self, deployment: Deployment | Launch, runs: dict[str, Workload]) -> None:
-        if isinstance(deployment, Launch):
+    def describe(self, deployment: Launch, runs: dict[str, Workload]) -> None:
+        if not isinstance(deployment, Deployment):
             for name, run in runs.items():
                 self.stdout.write(f"{name}: {len(run):,} requests")
             return
@@ -118,7 +118,7 @@ class Command(DatabaseCommand):
     def record(self, document: str, out: Path, engine: str) -> None:
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "plan.json")).write_text(document)
-            command = [*tracing.probe_for(engine), "record", str(path), f"--out={out}"]
+            command = [*engines.probe_command(engine), "record", str(path), f"--out={out}"]
             status = subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode
         if status:
             kept = f" The runs that ended are in {out}." if out.exists() else ""
@@ -134,18 +134,18 @@ def _check_can_record(out: Path, engine: Engine) -> None:
         out.unlink()
     except OSError as error:
         raise CommandError(f"Cannot write {out}: {error.strerror}.") from None
-    if not tracing.has_engine(engine.name):
+    if not engines.is_offered(engine.name):
         raise CommandError(
             f"Recording needs {engine.title}. {engine.install} "
             "For a GPU on another machine, use --plan FILE."
         )
 
 
-def _deployment(given: dict[str, Any], longest_request: int = 0) -> Deployment | Launch:
+def _deployment(given: dict[str, Any], longest_request: int = 0) -> Launch:
     """The context is kept short, so that a KV cache a little smaller than predicted will do."""
     config = Config.model_validate(given)
     ensure_traces([config])
-    spare = standard_set.SPARE_TOKENS[config.engine]
+    spare = config.engine_args.ENGINE.spare_tokens
     needed = max(longest_request + spare, standard_set.LONGEST_REQUEST)
     name = config.engine_args.ENGINE.setting("max_model_len")
     args = {name: min(_started(config).settings.max_model_len, needed)}
@@ -154,7 +154,7 @@ def _deployment(given: dict[str, Any], longest_request: int = 0) -> Deployment |
     )
 
 
-def _started(config: Config) -> Deployment | Launch:
+def _started(config: Config) -> Launch:
     """An engine may be recorded before it is profiled."""
     try:
         return resolve(config)

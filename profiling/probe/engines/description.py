@@ -1,0 +1,52 @@
+"""What is known of an engine without importing it. Each engine's folder has one of these."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from profiling.costs.configuration import Configuration
+    from profiling.costs.formats import SignatureFields
+    from profiling.costs.records import Gpu, Trace
+
+AMPERE, ADA, HOPPER = 80, 89, 90
+FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
+
+
+class Engine(ABC):
+    name: str
+    title: str
+    packages: Mapping[str, str]  # By attention backend. The first is its choice on Hopper.
+    block_size: int  # Its default.
+    fp8: str  # Its name for an 8-bit KV cache.
+    install: str  # How to give Dooly this engine.
+    own_names: Mapping[str, str] = {}  # Where they are not vLLM's.
+    preemption = "preemption"  # Its word for taking a running request's cache away.
+    mixes_steps = True  # Prefills and decodes share a step.
+    spare_tokens = 0  # Of the context, which a request may not fill.
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        return tuple(self.packages)
+
+    def setting(self, name: str) -> str:
+        """Its own name for the setting that vLLM calls `name`."""
+        return self.own_names.get(name, name)
+
+    def value(self, name: str, value: Any) -> Any:
+        """Its own name for a value of that setting."""
+        return self.fp8 if (name, value) == ("kv_cache_dtype", "fp8") else value
+
+    @abstractmethod
+    def preferred_backends(self, gpu: Gpu) -> list[str]:
+        """Its first choice on this GPU comes first."""
+
+    @abstractmethod
+    def check(self, configuration: Configuration, gpu: Gpu, trace: Trace) -> None:
+        """Raises CannotAnswer for a backend or a cache that it refuses on this CUDA device."""
+
+    @abstractmethod
+    def cannot_attend(self, signature: SignatureFields, backend: str, gpu: Gpu) -> str:
+        """What the backend lacks for this attention layer, such as "attention sinks", or ""."""
