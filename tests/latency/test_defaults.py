@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from profiling.costs import formats, snapshot
+from profiling.costs import formats
 from profiling.costs.shipped import DATA as SHIPPED
 from profiling.latency import shipped, suites
-from profiling.latency.models import Gpu, ServedModel, Stamp
+from profiling.latency.models import Gpu, ServedModel, Stamp, Sweep
 from simulation.checking import check
 from simulation.config import Config
 from simulation.core.workload import Workload
@@ -124,7 +124,7 @@ def test_an_fp8_prefill_grows_with_the_prompt_and_beats_16_bits():
 
 def test_the_fp8_products_were_measured_on_deepgemm():
     [product, *_] = ops(alone(3000), "quantized_linear")
-    sweeps = [s for s in snapshot.current().sweeps if s.signature_id == product["id"]]
+    sweeps = Sweep.objects.filter(signature=product["id"])
     assert {sweep.run.gpu.name for sweep in sweeps} == set(HOPPER)
     assert all(any("deep_gemm" in name for name in sweep.kernels) for sweep in sweeps)
 

@@ -28,7 +28,9 @@ def test_no_line_joins_aligned_sizes_to_others():
     pairs = [(1023, 5.0), (1024, 1.0), (2047, 10.0), (2048, 2.0), (4095, 20.0), (4096, 4.0)]
     points = [{"at": {"tokens": size}, "median_ms": ms} for size, ms in pairs]
     both = Curve(Subject.model_validate(LINEAR), points, H100, alignment=4)
-    assert both.ms(np.array([1535.0, 1536, 8192, 8193])) == pytest.approx([7.5, 1.5, 8, 40], 0.1)
+    assert both.ms(np.array([1535.0, 1536])) == pytest.approx([7.5, 1.5])
+    for size, own in ((8192.0, pairs[1::2]), (8193.0, pairs[::2])):  # Beyond the sweep, too.
+        assert both.ms(np.array([size])) == curve(own).ms(np.array([size]))
     assert both.held_out_error == pytest.approx(0)
 
 

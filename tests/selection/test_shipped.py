@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +18,6 @@ from tests.services import until
 
 MANUAL = Path(__file__).parents[2] / "docs" / "selection.md"
 ASKED = ("arrival_s", "input_tokens", "output_tokens", "prefix_id", "prefix_tokens")
-# The runs whose second and third are known to be predicted in the wrong order.
-SWAPPED = {"ttft_ms": {"shared-prefix"}, "tpot_ms": {"shared-prefix"}}
 TIE = 1.02  # Reruns of one recording differ by about this much.
 
 
@@ -46,10 +45,11 @@ def median(requests, metric):
 @pytest.mark.parametrize("metric", ["ttft_ms", "tpot_ms"])
 def test_the_llama_backends_are_ranked_as_the_recordings_rank_them(server, recordings, metric):
     assert set(recordings) == set(VLLM.backends)
-    first, swapped = recordings["FLASH_ATTN"], set()
+    first, decided = recordings["FLASH_ATTN"], []
     settings = {name: [value] for name, value in first["engine_args"].items()}
     settings.pop("tensor_parallel_size", None)
     axes = space(model=[LLAMA], attention_backend=None, replicas=[1], engine_args=settings)
+    axes |= {"front_end": ["engine"], "sampling": ["greedy"]}
     for name, run in first["runs"].items():
         requests = [{key: each[key] for key in ASKED if key in each} for each in run["requests"]]
         workload = {"requests": requests, "concurrency": run.get("concurrency")}
@@ -58,9 +58,14 @@ def test_the_llama_backends_are_ranked_as_the_recordings_rank_them(server, recor
         backends = [each["config"]["attention_backend"] for each in ranked]
         real = [median(recordings[each]["runs"][name]["requests"], metric) for each in backends]
         assert len(real) == 3 and real[0] == min(real), name
-        if real[1] > TIE * real[2]:
-            swapped.add(name)
-    assert swapped <= SWAPPED[metric]
+        predicted = [each["metrics"][metric]["p50"] for each in ranked]
+        band = min(each["metrics"]["error_band"][metric] for each in ranked)
+        for faster, slower in combinations(range(3), 2):
+            is_right = real[faster] <= TIE * real[slower]
+            # A wrong order is no advice only where the answer's own band shows a tie.
+            assert is_right or predicted[slower] < (1 + band) * predicted[faster], name
+            decided.append(is_right)
+    assert np.mean(decided) > 0.9
 
 
 def run_example(server, language, *interpreter):

@@ -15,7 +15,7 @@ MAX_POINTS = 60
 _PADDED_UP_TO = 512  # steps this small are padded to a multiple of 8 tokens
 _NOISE_MS = 0.0003
 # Sizes that fill the same tiles, by the largest power of two that divides them.
-ALIGNED_TO = {1: 1023, 2: 1022, 4: 1020, 8: 1016, 16: 1008}
+ALIGNED_TO = {1: 1023, 2: 1022, 4: 1020, 8: 1016, 16: 1008, 32: 992}
 _MISALIGNED = 1.05  # a size this much slower than a rounder one runs other kernels
 
 
