@@ -116,7 +116,7 @@ def main() -> None:
         f"{reuse.saving:.1%} saved"
     )
     show("H100-SXM, each model estimated from the others", model_left_out("H100-SXM", known))
-    show("H200-SXM, carried over from H100-SXM", gpu_left_out("H200-SXM", "H100-SXM", known))
+    show("H200-SXM, scaled from H100-SXM", gpu_left_out("H200-SXM", "H100-SXM", known))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
-from profiling.costs import lending, paces
+from profiling.costs import host_speed, shared_across_engines
 from profiling.costs.errors import CannotAnswer, unknown_gpu
 from profiling.costs.fits import Point
 from profiling.costs.formats import MEASURED, SOURCES, Subject
@@ -28,11 +28,11 @@ class Pool:
     place: Place
     store: Store
     sweeps: list[Sweep]
-    run_paces: Callable[[], Mapping[str, float]]  # Of the hosts in this place.
+    host_factors: Callable[[], Mapping[str, float]]  # Of the hosts in this place.
     curated: list[Sweep]  # Of this signature, anywhere: those with points that are not in use.
 
     @cached_property
-    def by_sweep(self) -> paces.BySweep:
+    def by_sweep(self) -> host_speed.BySweep:
         """The points as they were measured."""
         found = self.store.points(self.sweeps)
         if not found:
@@ -42,7 +42,7 @@ class Pool:
     @cached_property
     def points(self) -> list[Point]:
         if self.subject.signature.axis == "host":
-            return paces.pooled(self.by_sweep, self.run_paces())
+            return host_speed.pooled(self.by_sweep, self.host_factors())
         return [point for points in self.by_sweep.values() for point in points]
 
     @cached_property
@@ -112,22 +112,26 @@ class Snapshot:
         for (place, key), own in grouped.items():
             pools = self.host_pools if own[0].signature.axis == "host" else self.gpu_pools
             pools.setdefault(place, {})[key] = self.pool_of(own, place)
-        self._lend()
+        self._share_across_engines()
 
     def pool_of(self, sweeps: list[Sweep], place: Place) -> Pool:
         """Of some of one signature's sweeps in this place. Measured ones displace imported ones."""
         kept = [sweep for sweep in sweeps if sweep.run.source == MEASURED] or sweeps
         curated = self._curated.get(kept[0].signature_id, [])
-        return Pool(kept[0].subject, place, self.store, kept, partial(self.paces, place), curated)
+        return Pool(
+            kept[0].subject, place, self.store, kept, partial(self.host_factors, place), curated
+        )
 
-    def _lend(self) -> None:
-        """Give each place what it lacks and may borrow. Such a pool keeps its own `place`."""
+    def _share_across_engines(self) -> None:
+        """Give each place what it lacks and may share. Such a pool keeps its own `place`."""
         own = {place: list(pools.values()) for place, pools in self.gpu_pools.items()}
         for place, pools in self.gpu_pools.items():
-            libraries = lending.libraries_of(self.runs[place])
+            libraries = shared_across_engines.libraries_of(self.runs[place])
             for pool in (p for other in own if other.device == place.device for p in own[other]):
                 key = pool.sweeps[0].signature_id
-                if key not in pools and (sweeps := lending.lendable(pool.sweeps, libraries)):
+                if key not in pools and (
+                    sweeps := shared_across_engines.usable(pool.sweeps, libraries)
+                ):
                     pools[key] = self.pool_of(sweeps, pool.place)
 
     def gpu(self, name: str) -> Gpu:
@@ -139,10 +143,12 @@ class Snapshot:
     def host_cpus(self) -> list[str]:
         return sorted({place.device for place in self.host_pools})
 
-    def paces(self, place: Place) -> Mapping[str, float]:
+    def host_factors(self, place: Place) -> Mapping[str, float]:
         """How long each run's host took for the same work, against the machine that is assumed."""
         pools = self.host_pools[place].values()
-        return self.remember(("paces", place), lambda: paces.find(p.by_sweep for p in pools))
+        return self.remember(
+            ("host_factors", place), lambda: host_speed.time_factors(p.by_sweep for p in pools)
+        )
 
     def host_cpus_of(self, engine: str) -> list[str]:
         return sorted({place.device for place in self.host_pools if place.engine == engine})

@@ -9,16 +9,16 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from profiling.costs import collectives, fits, neighbours, roofline
-from profiling.costs.carrying import carry
 from profiling.costs.engines import VLLM
 from profiling.costs.estimation import Estimator, launch_points
 from profiling.costs.fits import Point
 from profiling.costs.formats import ESTIMATED, IMPORTED, MEASURED, Subject
 from profiling.costs.records import Gpu, Place
+from profiling.costs.roofline_scaling import scale
 from profiling.costs.snapshot import Pool, Snapshot
 
 # The relative errors assumed where no held-out measurement can give one.
-ERROR_CARRIED = 0.10  # To another engine version, or a GPU of the same architecture.
+ERROR_SCALED = 0.10  # To another engine version, or a GPU of the same architecture.
 ERROR_OTHER_ARCHITECTURE = 0.35
 ERROR_EXTRAPOLATED = 0.15
 ERROR_IMPORTED = 0.20
@@ -78,13 +78,13 @@ class _Finder:
         if collectives.is_collective(self.subject.signature):
             return self.published()
         # Neighbours on a GPU of this architecture beat the signature itself on another.
-        places = sorted(filter(self.may_carry_from, self.snapshot.gpu_pools), key=self.distance)
-        stored = {place: self.kernels_to_carry(place) for place in places}
-        alike = [place for place in places if self.carry_error(place) <= ERROR_CARRIED]
+        places = sorted(filter(self.may_scale_from, self.snapshot.gpu_pools), key=self.distance)
+        stored = {place: self.kernels_to_scale(place) for place in places}
+        alike = [place for place in places if self.scaling_error(place) <= ERROR_SCALED]
         for group in (alike, places):
             for place in group:
                 if pool := stored[place].get(self.id):
-                    return self.carried(pool, place)
+                    return self.scaled(pool, place)
             for place in group:
                 if pools := neighbours.of_same_operation(self.subject, stored[place].values()):
                     return self.from_same_operation(pools, place)
@@ -108,18 +108,18 @@ class _Finder:
             return self.on_like_host(neighbours.nearest(self.subject.signature, pools))
         return None
 
-    def may_carry_from(self, place: Place) -> bool:
+    def may_scale_from(self, place: Place) -> bool:
         is_gpu = self.snapshot.gpu(place.device).compute_capability > 0
         return place.engine == self.place.engine and (is_gpu or place.device == self.gpu.name)
 
-    def kernels_to_carry(self, place: Place) -> Mapping[str, Pool]:
+    def kernels_to_scale(self, place: Place) -> Mapping[str, Pool]:
         """Each architecture multiplies quantized weights by its own kernels, or not at all."""
 
         def portable() -> Mapping[str, Pool]:
             pairs = self.snapshot.gpu_pools[place].items()
             return {key: p for key, p in pairs if not roofline.is_quantized(p.subject.work)}
 
-        if self.carry_error(place) <= ERROR_CARRIED:
+        if self.scaling_error(place) <= ERROR_SCALED:
             return self.snapshot.gpu_pools[place]
         return self.snapshot.remember(("portable", place), portable)
 
@@ -127,13 +127,13 @@ class _Finder:
         other = self.snapshot.gpu(place.device)
         size = len(self.snapshot.gpu_pools[place])
         same_version = place.engine_version == self.place.engine_version
-        return other != self.gpu, not same_version, self.carry_error(place), -size, place
+        return other != self.gpu, not same_version, self.scaling_error(place), -size, place
 
-    def carry_error(self, place: Place) -> float:
+    def scaling_error(self, place: Place) -> float:
         if place == self.place:
             return 0.0
         alike = self.snapshot.gpu(place.device).compute_capability == self.gpu.compute_capability
-        return ERROR_CARRIED if alike else ERROR_OTHER_ARCHITECTURE
+        return ERROR_SCALED if alike else ERROR_OTHER_ARCHITECTURE
 
     def may_use_host(self, place: Place) -> bool:
         gpus = {run.gpu for run in self.snapshot.runs[place]}
@@ -157,14 +157,14 @@ class _Finder:
         return Origin(self.subject, self.gpu, source, basis, gather, **more)
 
     def measured(self, pool: Pool) -> Origin:
-        lent = " It is the same kernel with the same torch and CUDA."
+        shared = " It is the same kernel with the same torch and CUDA."
         # A curve knows which sizes lie in a gap. A regression does not, so all of it is in doubt.
         gap = pool.in_use.lacks({}) if self.subject.signature.axis in ("batch", "host") else ""
         how, error = ("Measured", 0.0) if pool.source == MEASURED else ("Imported", ERROR_IMPORTED)
         basis = f"{how} on {self.where(pool.place)}{gap and f', but no point is in use {gap}'}."
         return self.origin(
             ESTIMATED if gap else pool.source,
-            basis + lent * (pool.place[1:] != self.place[1:]),
+            basis + shared * (pool.place[1:] != self.place[1:]),
             lambda: Evidence(pool.points, pool.reach, error + ERROR_EXTRAPOLATED * bool(gap)),
             pool=pool,
             facts=pool.facts,
@@ -181,14 +181,14 @@ class _Finder:
             basis += " This engine's own all-reduce may differ."
         return self.origin(source, basis, lambda: Evidence(figures.points(), {}, error))
 
-    def carried(self, pool: Pool, place: Place) -> Origin:
+    def scaled(self, pool: Pool, place: Place) -> Origin:
         def gather() -> Evidence:
-            points = carry(
+            points = scale(
                 self.subject, pool.points, self.snapshot.gpu(pool.place.device), self.gpu
             )
-            return Evidence(points, pool.reach, self.carry_error(place))
+            return Evidence(points, pool.reach, self.scaling_error(place))
 
-        basis = f"Carried over from {self.where(pool.place)}."
+        basis = f"Scaled by the roofline from {self.where(pool.place)}."
         return self.origin(ESTIMATED, basis, gather, pool=pool, facts=pool.facts)
 
     def from_same_operation(self, pools: Sequence[Pool], place: Place) -> Origin:
@@ -214,8 +214,8 @@ class _Finder:
             )
             points, limits = estimator.estimate(self.subject)
             error = max(estimator.error or ERROR_UNCHECKED, least_error)
-            error = (error**2 + self.carry_error(place) ** 2) ** 0.5
-            return Evidence(carry(self.subject, points, source, self.gpu), limits, error)
+            error = (error**2 + self.scaling_error(place) ** 2) ** 0.5
+            return Evidence(scale(self.subject, points, source, self.gpu), limits, error)
 
         count = f"{len(pools)} signature{'s' * (len(pools) > 1)}"
         where = " and on ".join(map(self.where, dict.fromkeys(pool.place for pool in pools)))
@@ -232,8 +232,8 @@ class _Finder:
 
     def on_like_host(self, pool: Pool) -> Origin:
         own = pool.subject.signature.id == self.id
-        error = ERROR_CARRIED if own else ERROR_UNCHECKED
-        kin = "Carried over from" if own else "Estimated from the most similar host cost on"
+        error = ERROR_SCALED if own else ERROR_UNCHECKED
+        kin = "Taken from" if own else "Estimated from the most similar host cost on"
         return self.origin(
             ESTIMATED,
             f"{kin} {self.where(pool.place)}.",

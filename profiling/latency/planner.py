@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from profiling.costs import formats, lending, snapshot, sustained_load
+from profiling.costs import formats, shared_across_engines, snapshot, sustained_load
 from profiling.costs.configuration import DEFAULT_LIMITS, Configuration
 from profiling.costs.coverage import needed_limits, own_limits
 from profiling.costs.engines import release
@@ -27,7 +27,7 @@ class Task:
     covered: dict[str, int] | None  # What is stored already; only the rest is measured.
     expected_seconds: float | None
     # Another engine has measured it with these. A host that has the same ones may skip it.
-    unless_libraries: lending.Libraries | None = None
+    unless_libraries: shared_across_engines.Libraries | None = None
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -115,13 +115,15 @@ def make_plan(
             signature = operation.signature
             needed = needed_limits(signature, trace, limits)
             sweeps, planned = stored.get(signature.id), plan.tasks.get(signature.id)
-            lent = [] if fresh or sweeps else _lent(known, place, signature.id, needed)
+            shared = (
+                [] if fresh or sweeps else _of_other_engines(known, place, signature.id, needed)
+            )
             reached = reach_of(known, place, sweeps or [])
             if sweeps and not reached.lacks(needed):
                 account.reused.append((operation, sweeps[0].profiled_for))
-            elif lent and place in known.gpu_pools:
-                engine = release(lent[0].run.engine, lent[0].run.engine_version)
-                account.reused.append((operation, f"{lent[0].profiled_for} with {engine}"))
+            elif shared and place in known.gpu_pools:
+                engine = release(shared[0].run.engine, shared[0].run.engine_version)
+                account.reused.append((operation, f"{shared[0].profiled_for} with {engine}"))
             elif planned and covers(planned.limits, needed):
                 account.reused.append((operation, planned.model.name))
             elif wanted(operation):
@@ -131,7 +133,9 @@ def make_plan(
                 task = Task(
                     operation, trace.model, configuration, own, reached.covered(own), seconds
                 )
-                task.unless_libraries = lending.libraries_of(sweep.run for sweep in lent)
+                task.unless_libraries = shared_across_engines.libraries_of(
+                    sweep.run for sweep in shared
+                )
                 plan.tasks[signature.id] = task
                 account.new.append(task)
             else:
@@ -172,13 +176,17 @@ def reach_of(known: Snapshot, place: Place, sweeps: list[Sweep]) -> Reach:
     return origin.pool.in_use if origin and origin.pool else Reach({})
 
 
-def _lent(known: Snapshot, place: Place, key: str, needed: Mapping[str, int]) -> list[Sweep]:
+def _of_other_engines(
+    known: Snapshot, place: Place, key: str, needed: Mapping[str, int]
+) -> list[Sweep]:
     """Another engine's sweeps that serve this one or, if it has never run here, that may."""
     if place in known.gpu_pools:
         offers = [pool.sweeps] if (pool := known.gpu_pools[place].get(key)) else []
     else:
         offers = [
-            lending.lendable(pool.sweeps, lending.libraries_of([pool.sweeps[-1].run]))
+            shared_across_engines.usable(
+                pool.sweeps, shared_across_engines.libraries_of([pool.sweeps[-1].run])
+            )
             for other, pools in known.gpu_pools.items()
             if other.device == place.device and (pool := pools.get(key))
         ]

@@ -24,7 +24,9 @@ class Row(NamedTuple):
     afresh_seconds: float
     new_seconds: float
     engine: str = ""  # With its version.
-    lenders: tuple[tuple[str, int], ...] = ()  # Other engines, with a count of signatures each.
+    from_engines: tuple[
+        tuple[str, int], ...
+    ] = ()  # Other engines, with a count of signatures each.
 
 
 @dataclass
@@ -67,9 +69,9 @@ def reuse_among(configurations: Iterable[Configuration], snapshot: Snapshot) -> 
         trace = coverage_of(configuration, snapshot).trace
         engine = release(trace.engine, trace.engine_version)
         made_with = {s.signature_id: release(s.run.engine, s.run.engine_version) for s in sweeps}
-        lenders = Counter(each for each in made_with.values() if each != engine)
+        from_engines = Counter(each for each in made_with.values() if each != engine)
         figures = len(signatures), len(unseen), _seconds(sweeps), _seconds(new)
-        reuse.rows.append(Row(configuration, *figures, engine, tuple(lenders.items())))
+        reuse.rows.append(Row(configuration, *figures, engine, tuple(from_engines.items())))
     return reuse
 
 

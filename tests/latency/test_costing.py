@@ -110,7 +110,7 @@ def test_the_sweeps_of_several_runs_are_pooled(tiny):
     measure(tiny, fresh=True, run="again", slowdown=1.2)
     after = costing_for(tiny).step_costs(8192, 1024)
     assert after.body_ms == pytest.approx(1.1 * before.body_ms)
-    assert after.host_ms == pytest.approx(1.2**0.5 * before.host_ms)  # the median pace
+    assert after.host_ms == pytest.approx(1.2**0.5 * before.host_ms)  # the median speed
 
 
 def test_host_costs_come_from_one_cpu_the_one_that_last_ran_that_gpu(tiny):
@@ -169,7 +169,7 @@ def test_a_gpu_with_no_profile_is_carried_over_with_a_wider_error_if_its_design_
     assert max(step_errors(h200) + step_errors(l40s)) < 0.15
     near, far = run(h200)[0], run(l40s)[0]
     assert near.source == far.source == "estimated"
-    assert "Carried over from H100-SXM" in row_of(far, "linear")["basis"]
+    assert "Scaled by the roofline from H100-SXM" in row_of(far, "linear")["basis"]
     assert 0 < 2 * near.estimate_error < far.estimate_error
 
 

@@ -59,7 +59,7 @@ def test_only_plain_products_are_lent_and_the_lender_is_named(both):
     assert "with vllm 0.26.0. It is the same kernel" in origin.basis
     assert not make_plan([ON_SGLANG]).tasks
     _, row = reuse_among([TINY, ON_SGLANG], snapshot.current()).rows
-    assert (row.engine, row.lenders) == ("SGLang 0.5.17", (("vLLM 0.26.0", 3),))
+    assert (row.engine, row.from_engines) == ("SGLang 0.5.17", (("vLLM 0.26.0", 3),))
     assert row.afresh_seconds - row.new_seconds == 3 * 2.0
 
 

@@ -146,10 +146,12 @@ class Command(DatabaseCommand):
             for task in account.new if len(plan.accounts) == 1 else []:
                 part = ", beyond the stored range" if task.covered else ""
                 self.say(f"  {task.operation.signature}{part}")
-        if lent := [task.unless_libraries for task in plan.tasks.values() if task.unless_libraries]:
-            libraries = " and ".join(f"{name} {version}" for name, version in lent[0].items())
+        if shared := [
+            task.unless_libraries for task in plan.tasks.values() if task.unless_libraries
+        ]:
+            libraries = " and ".join(f"{name} {version}" for name, version in shared[0].items())
             self.say(
-                f"Matrix products that another engine or version has measured: {len(lent)}. "
+                f"Matrix products that another engine or version has measured: {len(shared)}. "
                 f"They are skipped and reused if the host has {libraries}."
             )
         if not plan.tasks:
@@ -199,7 +201,7 @@ class Command(DatabaseCommand):
                         left.discard(result.signature.id)
         except (BadData, ProbeStopped) as error:
             problems.append(str(error))
-        if not problems:  # The probe skips what it may borrow.
+        if not problems:  # The probe skips what it may reuse.
             left = {key for key in left if not plan.tasks[key].unless_libraries}
         self.say(f"Stored {importer.new_points} points in {importer.new_sweeps} sweeps.")
         problems += [f"Failed: {failure}" for failure in importer.failures.values()]

@@ -3,7 +3,7 @@ from datetime import datetime
 import numpy as np
 import pytest
 
-from profiling.costs import paces
+from profiling.costs import host_speed
 from profiling.costs.fits import HostFit
 from profiling.latency.models import Run, Sweep
 
@@ -20,32 +20,32 @@ def swept(run, ms, shipped=True, samples=10):
 
 
 def ms_for_one(by_sweep, found):
-    return HostFit(paces.pooled(by_sweep, found)).predict([{"requests": 1}])[0]
+    return HostFit(host_speed.pooled(by_sweep, found)).predict([{"requests": 1}])[0]
 
 
 def test_a_signature_costs_the_same_whichever_machine_measured_it():
     shared = [swept("fast", 1) | swept("usual", 2) | swept("slow", 5) for _ in range(3)]
     only_fast, only_slow = swept("fast", 3), swept("slow", 15)
-    found = paces.find([*shared, only_fast, only_slow])
+    found = host_speed.time_factors([*shared, only_fast, only_slow])
     assert found == pytest.approx({"fast": 0.5, "usual": 1, "slow": 2.5}, rel=1e-3)
     costs = [ms_for_one(each, found) for each in (shared[0], only_fast, only_slow)]
     assert costs == pytest.approx([2, 6, 6], rel=1e-3)
 
 
-def test_machines_that_measure_later_leave_the_pace_as_it_was():
+def test_machines_that_measure_later_leave_the_speed_as_it_was():
     shared = swept("usual", 2) | swept("fast", 1) | swept("faster", 0.9)
-    assert ms_for_one(shared, paces.find([shared])) == pytest.approx(2, rel=1e-3)
+    assert ms_for_one(shared, host_speed.time_factors([shared])) == pytest.approx(2, rel=1e-3)
 
 
-def test_the_users_own_machine_sets_the_pace_of_what_it_has_not_measured():
+def test_the_users_own_machine_sets_the_speed_of_what_it_has_not_measured():
     shared, other = swept("shipped", 1) | swept("own", 3, shipped=False), swept("shipped", 2)
-    found = paces.find([shared, other])
+    found = host_speed.time_factors([shared, other])
     assert [ms_for_one(each, found) for each in (shared, other)] == pytest.approx([3, 6], rel=1e-3)
 
 
 def test_a_run_that_shares_no_signature_changes_no_other():
     old, new = swept("shipped", 1), swept("own", 9, shipped=False)
-    assert paces.find([old, new]) == pytest.approx({"shipped": 1, "own": 1})
+    assert host_speed.time_factors([old, new]) == pytest.approx({"shipped": 1, "own": 1})
 
 
 def test_a_sweep_with_more_samples_counts_no_more():

@@ -1,4 +1,4 @@
-"""Carries times from the GPU that they were measured on to another, by compute and bandwidth."""
+"""Scales times from the GPU that they were measured on to another, by compute and bandwidth."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from profiling.costs.formats import Subject
 from profiling.costs.records import Gpu
 
 
-def carry(subject: Subject, points: Sequence[Point], source: Gpu, target: Gpu) -> Sequence[Point]:
+def scale(subject: Subject, points: Sequence[Point], source: Gpu, target: Gpu) -> Sequence[Point]:
     """A kernel keeps its launch overhead, and reaches the same share of the other GPU's peak."""
     if source is target or not roofline.has_work(subject):
         return points
@@ -19,5 +19,5 @@ def carry(subject: Subject, points: Sequence[Point], source: Gpu, target: Gpu) -
     before, after = (roofline.times_at(subject, where, gpu).ideal_ms for gpu in (source, target))
     overhead = launch_overhead_ms(times, before)
     floor = np.maximum(*roofline.times_at(subject, where, target, least=True))
-    carried = np.maximum(overhead + (times - overhead) * after / before, floor)
-    return [{"at": at, "median_ms": float(ms)} for at, ms in zip(where, carried, strict=True)]
+    scaled = np.maximum(overhead + (times - overhead) * after / before, floor)
+    return [{"at": at, "median_ms": float(ms)} for at, ms in zip(where, scaled, strict=True)]

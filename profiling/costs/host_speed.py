@@ -1,9 +1,8 @@
-"""Brings the host costs that several machines measured to the pace of one.
+"""Scales the host costs that several machines measured to the speed of one.
 
 Machines that name the same CPU differ in speed by a factor of two or more, and each has measured
 other signatures. Averaging would make a signature dear or cheap by who happened to measure it. So
-a sweep's level is taken as its signature's cost times its run's pace, and the runs that share
-signatures give the paces.
+each run gets one factor on its times, found from the signatures that it shares with other runs.
 """
 
 from collections import Counter
@@ -16,13 +15,13 @@ from profiling.costs.records import Sweep
 
 BySweep = Mapping[Sweep, Sequence[Point]]  # of one signature
 
-_PULL = 0.01  # towards the same pace, which decides it for a run that shares nothing
+_PULL = 0.01  # towards the same speed, which decides it for a run that shares nothing
 
 
-def find(signatures: Iterable[BySweep]) -> dict[str, float]:
+def time_factors(signatures: Iterable[BySweep]) -> dict[str, float]:
     """Each run's times over those of the user's own machines, or else of the first that measured.
 
-    So measurements that ship later fill gaps, and leave the pace as it was.
+    So measurements that ship later fill gaps, and leave the speed as it was.
     """
     listed = list(signatures)
     sweeps = [sweep for by_sweep in listed for sweep in by_sweep]
@@ -34,11 +33,11 @@ def find(signatures: Iterable[BySweep]) -> dict[str, float]:
             logs = np.log(_levels(by_sweep))
             rows += list(whose - whose.mean(axis=0))
             levels += list(logs - logs.mean())
-    paces = dict(zip(runs, np.linalg.lstsq(np.array(rows), np.array(levels))[0], strict=True))
+    factors = dict(zip(runs, np.linalg.lstsq(np.array(rows), np.array(levels))[0], strict=True))
     own = [sweep for sweep in sweeps if not sweep.shipped]
     first = min(sweeps, key=lambda sweep: sweep.run.date)
-    typical = np.median([paces[sweep.run.id] for sweep in own or [first]])
-    return {run: float(np.exp(pace - typical)) for run, pace in paces.items()}
+    typical = np.median([factors[sweep.run.id] for sweep in own or [first]])
+    return {run: float(np.exp(log - typical)) for run, log in factors.items()}
 
 
 def _levels(by_sweep: BySweep) -> list[float]:
@@ -52,8 +51,8 @@ def _levels(by_sweep: BySweep) -> list[float]:
     ]
 
 
-def pooled(by_sweep: BySweep, paces: Mapping[str, float]) -> list[Point]:
-    """The points at one pace. Sweeps count alike, though a faster machine gives more samples."""
+def pooled(by_sweep: BySweep, factors: Mapping[str, float]) -> list[Point]:
+    """The points at one speed. Sweeps count alike, though a faster machine gives more samples."""
     rows = [(s, point["at"].get("mode"), point) for s, each in by_sweep.items() for point in each]
     samples: Counter[tuple[Sweep, str | None]] = Counter()
     for sweep, mode, point in rows:
@@ -62,7 +61,10 @@ def pooled(by_sweep: BySweep, paces: Mapping[str, float]) -> list[Point]:
     return [
         {
             **point,
-            **{name: point[name] / paces.get(sweep.run.id, 1) for name in ("median_ms", "mean_ms")},
+            **{
+                name: point[name] / factors.get(sweep.run.id, 1)
+                for name in ("median_ms", "mean_ms")
+            },
             "samples": round(point["samples"] * most[mode] / samples[sweep, mode]),
         }
         for sweep, mode, point in rows

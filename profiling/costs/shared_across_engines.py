@@ -1,7 +1,7 @@
 """Which measurements serve another engine, or another version of one, as its own.
 
 A plain matrix product runs none of an engine's code: torch hands it to cuBLAS. So on one GPU, with
-the same torch and CUDA, it is the same kernel whoever asks. Nothing else is lent.
+the same torch and CUDA, it is the same kernel whoever asks. Nothing else is shared.
 """
 
 from collections.abc import Iterable, Mapping
@@ -22,7 +22,7 @@ def libraries_of(runs: Iterable[Run]) -> Libraries | None:
     return dict(zip(LIBRARIES, versions, strict=True))
 
 
-def lendable(sweeps: Iterable[Sweep], libraries: Libraries | None) -> list[Sweep]:
+def usable(sweeps: Iterable[Sweep], libraries: Libraries | None) -> list[Sweep]:
     return [
         sweep
         for sweep in sweeps
