@@ -1,4 +1,4 @@
-# The server with PostgreSQL and Redis. See docs/deployment.md.
+# The server with PostgreSQL and Redis. See docs/guides/shared-server.md.
 name: dooly
 
 services:

@@ -90,6 +90,8 @@ def tables(validation: Json) -> dict[str, str]:
             scores[-1] += [rerun, percent(each["num_gpu_blocks"]["error"], "+")]
         means = (f"**{percent(score)}**" for score in mean.values())
         scores.append([f"**Mean of the {release(group)} set**", "", *means, "", ""])
+    means = (f"**{percent(score)}**" for score in validation["score"].values())
+    scores.append(["**Mean of all recordings**", "", *means, "", ""])
     coverages = [
         [name, *(f"{t['inside']:.0%} of {t['percentiles']}" for t in tally.values())]
         + [f"±{t['median_band']:.1%}" for t in tally.values()]

@@ -1,4 +1,4 @@
-"""The steady state of sustained traffic. docs/simulator.md gives the method."""
+"""The steady state of sustained traffic. docs/how-it-works.md gives the method."""
 
 import math
 from collections.abc import Callable

@@ -12,7 +12,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_manuals_example_searches_without_django():
-    *_, example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/selection.md").read_text(), re.S)
+    guide = (ROOT / "docs/guides/size-a-fleet.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", guide, re.S)
     script = f"{example}import sys; print('django' in sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=ROOT)
     assert printed == "H100-SXM\nFalse\n"

@@ -16,7 +16,7 @@ from simulation.validation.recordings import SHIPPED, _load
 from tests.selection.bodies import LLAMA, SELECTIONS, space
 from tests.services import until
 
-MANUAL = Path(__file__).parents[2] / "docs" / "selection.md"
+DOCS = Path(__file__).parents[2] / "docs"
 ASKED = ("arrival_s", "input_tokens", "output_tokens", "prefix_id", "prefix_tokens")
 TIE = 1.02  # Reruns of one recording differ by about this much.
 
@@ -68,10 +68,15 @@ def test_the_llama_backends_are_ranked_as_the_recordings_rank_them(server, recor
     assert np.mean(decided) > 0.9
 
 
-def run_example(server, language, *interpreter):
-    (code,) = re.findall(f"```{language}\n(.*?)```", MANUAL.read_text(), re.DOTALL)
-    code = code.replace("http://127.0.0.1:8000", server.url)
-    return subprocess.check_output([*interpreter, "-c", code], env=os.environ | {"no_proxy": "*"})
+def example(page, language):
+    (code,) = re.findall(f"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+    return code
+
+
+def run_example(server, language, interpreter, cwd=None):
+    code = example("api.md", language).replace("http://127.0.0.1:8000", server.url)
+    variables = os.environ | {"no_proxy": "*"}
+    return subprocess.check_output([interpreter, "-c", code], env=variables, cwd=cwd)
 
 
 def test_the_manuals_curl_example_is_answered_at_once(server):
@@ -79,7 +84,8 @@ def test_the_manuals_curl_example_is_answered_at_once(server):
     assert answer["best"]["meets_slo"] and answer["best"]["source"] == "measured"
 
 
-def test_the_manuals_python_example_prints_a_price_and_a_command(server):
-    price, command = run_example(server, "python", sys.executable).decode().splitlines()
+def test_the_manuals_python_example_prints_a_price_and_a_command(server, tmp_path):
+    (tmp_path / "fleet.json").write_text(example("guides/size-a-fleet.md", "json"))
+    price, command = run_example(server, "python", sys.executable, tmp_path).decode().splitlines()
     assert re.fullmatch(r"\$\d+\.\d\d an hour, replicas: \d+", price)
     assert command.startswith(f"vllm serve {LLAMA} ")

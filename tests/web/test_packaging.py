@@ -11,7 +11,7 @@ NOT_IN_A_CONTAINER = {"DOOLY_HOME", "DOOLY_SGLANG_PYTHON", "DOOLY_VLLM_PYTHON"}
 
 
 def install_lines():
-    paths = [ROOT / "README.md", ROOT / "Dockerfile", *ROOT.glob("docs/*.md")]
+    paths = [ROOT / "README.md", ROOT / "Dockerfile", *ROOT.glob("docs/**/*.md")]
     for package in ("dooly_web", "profiling", "simulation"):
         for suffix in ("py", "html", "js"):
             paths += (ROOT / package).rglob(f"*.{suffix}")
@@ -29,7 +29,7 @@ def test_every_install_line_names_the_vllm_that_is_supported():
 
 
 def test_compose_passes_on_every_documented_variable_and_sets_none_to_empty():
-    manual = (ROOT / "docs/deployment.md").read_text()
+    manual = (ROOT / "docs/guides/shared-server.md").read_text()
     table = manual.partition("| Variable |")[2].partition("\n\n")[0]
     first_cells = " ".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE))
     documented = set(re.findall(r"`(\w+)`", first_cells))
