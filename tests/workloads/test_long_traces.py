@@ -95,7 +95,7 @@ def test_import_reads_a_window_of_a_file_too_long_to_upload(run_import, monkeypa
 
 
 def test_import_asks_for_options_by_their_flags(run_import):
-    content = text(["time", "input_len", "output_len"], LONG)
+    content = text(["arrival", "input_len", "output_len"], LONG)
     with pytest.raises(CommandError, match="Set --time-unit to one of"):
         run_import(content)
     with pytest.raises(CommandError, match="--sample: Input should be less than or equal to 1"):
