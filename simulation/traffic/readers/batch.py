@@ -1,7 +1,8 @@
 """Some rows of a table as columns, from which the unusable are dropped check by check."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,25 +13,17 @@ from simulation.traffic.readers.table import Row, is_null
 
 class Batch:
     def __init__(self, rows: Iterable[Row], columns: Columns) -> None:
+        wanted = sorted({column for each in columns.by_role.values() for column in each})
+        take, self._columns = itemgetter(*wanted), columns
         # One flat list: a tuple kept for each row has the garbage collector take half the time.
         lines: list[int] = []
         flat: list[Any] = []
         for line, cells in rows:
             lines.append(line)
-            flat += cells
-        wanted, self._columns = self.wanted(columns), columns
+            flat += take(cells)
         self.lines = np.array(lines)
         self.by_column = {each: flat[place :: len(wanted)] for place, each in enumerate(wanted)}
         self.values: dict[str | int, NDArray[Any]] = {}  # what has been read, by role or column
-
-    @staticmethod
-    def wanted(columns: Columns) -> list[int]:
-        return sorted({column for each in columns.by_role.values() for column in each})
-
-    @classmethod
-    def of_head(cls, columns: Columns) -> Self:
-        wanted = cls.wanted(columns)
-        return cls(((0, [row[each] for each in wanted]) for row in columns.table.head), columns)
 
     def has(self, role: str) -> bool:
         return role in self._columns.by_role

@@ -44,7 +44,7 @@ class Clock:
         self._has_days = "date" in columns.by_role
         self._zones = Zones(columns) if "zone" in columns.by_role else None
         self._day = ""
-        head = Batch.of_head(columns)
+        head = Batch(enumerate(table.head), columns)
         self._numeric = are_numbers([cell for cell in head.cells(role) if not is_null(cell)])
         self._dates = None
         if self._has_days or not self._numeric:

@@ -4,9 +4,8 @@ import csv
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
-from operator import itemgetter
 from typing import IO, Any, cast
 
 from simulation.traffic import limits
@@ -14,7 +13,7 @@ from simulation.traffic.readers.names import is_header
 from simulation.traffic.readers.numbers import is_number
 from simulation.traffic.readers.options import ReadOptions
 from simulation.traffic.readers.outcome import BadFile, Skipped, choose_part
-from simulation.traffic.readers.source import Lines
+from simulation.traffic.readers.source import pieces, unless_damaged
 from simulation.traffic.readers.table import Row, Table, is_blank
 
 DELIMITERS = ",\t;| "
@@ -24,17 +23,18 @@ SHEET_ROWS = 2**20
 csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_CELL_CHARACTERS))
 
 
-def from_text(lines: Lines, options: ReadOptions) -> Table:
-    delimiter = max(DELIMITERS, key=lambda each: _fit(lines.head, each, options))
-    table = _under_header(_records(lines, delimiter), options)
+def from_text(text: IO[str], options: ReadOptions) -> Table:
+    filled = filter(str.strip, pieces(text, limits.MAX_CELL_CHARACTERS))
+    head = [line[:10_000].rstrip("\n") for line in islice(filled, HEAD_ROWS)]
+    delimiter = max(DELIMITERS, key=lambda each: _fit(head, each, options))
+    table = _under_header(_records(text, delimiter), options)
     table.usual_decimal = "." if delimiter == "," else None
     return table
 
 
 def _fit(head: list[str], delimiter: str, options: ReadOptions) -> tuple[bool, int]:
     """csv.Sniffer is misled by a title and by decimal commas, so judge by what comes out."""
-    starts = (line[:10_000].rstrip("\n") for line in islice(filter(str.strip, head), HEAD_ROWS))
-    rows = [_split(line, delimiter) for line in starts]
+    rows = [_split(line, delimiter) for line in head]
     has_header = delimiter != " " and any(is_header(row, options) for row in rows)
     numbers = sum(is_number(cell) for row in rows for cell in row)
     return has_header, min(numbers, 1) if delimiter == " " else numbers  # Prose has spaces too.
@@ -44,20 +44,11 @@ def _split(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _records(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
+def _records(text: IO[str], delimiter: str) -> Iterator[Row]:
     """Strictly, because otherwise one stray quote swallows the rows after it unnoticed."""
     line = ""
-
-    def watched() -> Iterator[str]:
-        nonlocal line
-        for line in lines:
-            if len(line) > limits.MAX_CELL_CHARACTERS:
-                raise BadFile(
-                    f"A row is past the limit of {limits.MAX_CELL_CHARACTERS:,} characters."
-                )
-            yield line
-
-    reader = csv.reader(watched(), delimiter=delimiter, skipinitialspace=True, strict=True)
+    lines = (line := each for each in pieces(text, limits.MAX_CELL_CHARACTERS))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = 1
     while True:
         try:
@@ -73,10 +64,17 @@ def _records(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
 
 
 def from_workbook(archive: zipfile.ZipFile, options: ReadOptions) -> Table:
+    import openpyxl  # It takes a fifth of a second, which every command would pay.
+
     if sum(member.file_size for member in archive.infolist()) > limits.MAX_WORKBOOK_BYTES:
         limit = f"{limits.MAX_WORKBOOK_BYTES / 2**20:,.0f} MiB unpacked"
         raise BadFile(f"The workbook is past the limit of {limit}. Save it as CSV.")
-    sheets = {sheet.title: sheet for sheet in _worksheets(cast(IO[bytes], archive.fp))}
+    warnings.filterwarnings("ignore", module="openpyxl")  # They concern styles and extensions.
+    try:
+        book = openpyxl.load_workbook(cast(IO[bytes], archive.fp), read_only=True, data_only=True)
+    except Exception as error:
+        raise BadFile("This is not an .xlsx workbook, or it is damaged.") from error
+    sheets = {sheet.title: sheet for sheet in book.worksheets}
     heads = {title: list(islice(_cells(sheet), HEAD_ROWS)) for title, sheet in sheets.items()}
     filled = [title for title, head in heads.items() if any(any(row) for _, row in head)]
     if not filled:
@@ -86,24 +84,12 @@ def from_workbook(archive: zipfile.ZipFile, options: ReadOptions) -> Table:
     return _under_header(_cells(sheets[choose_part(choices, options.part, "sheets")]), options)
 
 
-def _worksheets(file: IO[bytes]) -> list[Any]:
-    import openpyxl  # It takes a fifth of a second, which every command would pay.
-
-    warnings.filterwarnings("ignore", module="openpyxl")  # They concern styles and extensions.
-    try:
-        return openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-    except Exception as error:  # openpyxl lets through whatever a damaged file causes.
-        raise BadFile("This is not an .xlsx workbook, or it is damaged.") from error
-
-
 def _cells(sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # Some programs write wrong ones, which would cut the table short.
-    try:
+    with unless_damaged():
         for number, cells in enumerate(islice(sheet.iter_rows(values_only=True), SHEET_ROWS), 1):
             # A format applied to a whole row gives it thousands of empty cells.
             yield number, cells[: limits.MAX_COLUMNS]
-    except Exception as error:
-        raise BadFile("The workbook is damaged.") from error
 
 
 def _under_header(rows: Iterator[Row], options: ReadOptions) -> Table:
@@ -115,22 +101,20 @@ def _under_header(rows: Iterator[Row], options: ReadOptions) -> Table:
     if _has_unnamed_index(names, head):
         names.insert(0, "")
     width, skipped = len(names), Skipped()
-    padding = [None] * width
 
-    def pick(columns: list[int]) -> Iterator[Row]:
-        take = itemgetter(*columns)
+    def fitted(cells: Sequence[Any]) -> Sequence[Any]:
+        return [*cells[:width], *[None] * (width - len(cells))]
+
+    def body() -> Iterator[Row]:
         for number, cells in chain(head, rows):
-            if len(cells) != width:
-                if _width(cells) > width:  # Its cells may have shifted, so none can be trusted.
-                    skipped.add("more cells than the header", number)
-                    continue
-                cells = [*cells, *padding]
-            taken = take(cells)
-            if (taken[0] and taken[0] != " ") or _width(cells):
-                yield number, taken
+            if len(cells) == width and not is_blank(cells[-1]):
+                yield number, cells
+            elif (filled := _width(cells)) > width:  # Its cells may have shifted.
+                skipped.add("more cells than the header", number)
+            elif filled:
+                yield number, fitted(cells)
 
-    sample: list[Sequence[Any]] = [[*cells, *padding][:width] for _, cells in head]
-    return Table(names=names, head=sample, rows=pick, skipped=skipped)
+    return Table(names=names, head=[fitted(row[1]) for row in head], rows=body(), skipped=skipped)
 
 
 def _header(rows: list[Sequence[Any]], options: ReadOptions) -> tuple[list[str], int]:

@@ -13,7 +13,7 @@ from simulation.traffic.readers.options import ReadOptions
 from simulation.traffic.readers.outcome import BadFile, Question, Reading, Skipped, choose_part
 from simulation.traffic.readers.rows import TableReader
 from simulation.traffic.readers.selection import ReadAgain
-from simulation.traffic.readers.source import Lines, unpacked
+from simulation.traffic.readers.source import unpack
 from simulation.traffic.readers.table import Table
 from simulation.traffic.standin.description import FORMAT as STAND_IN
 from simulation.traffic.standin.description import StandIn
@@ -25,11 +25,12 @@ SELECTING = ("start_s", "duration_s", "sample")
 def read(file: IO[bytes], options: ReadOptions | None = None, *, uploaded: bool = False) -> Reading:
     """Read a seekable file. Raises BadInput, which is a Question if an option would settle it."""
     options = options or ReadOptions()
+    content = unpack(file, options.part, uploaded)
     origin: int | None = None
     late: list[dict[str, Any]] = []
     while True:
         try:
-            reading = _read(file, options, uploaded, origin, late)
+            reading = _read(_recognise(content, options, late), options, origin)
             break
         except ReadAgain as again:
             origin = again.origin
@@ -40,31 +41,23 @@ def read(file: IO[bytes], options: ReadOptions | None = None, *, uploaded: bool 
     return reading
 
 
-def _read(
-    file: IO[bytes],
-    options: ReadOptions,
-    uploaded: bool,
-    origin: int | None,
-    late: list[dict[str, Any]],
-) -> Reading:
-    with unpacked(file, options.part, uploaded) as content:
-        found = _recognise(content, options, late)
-        if options.num_requests and (isinstance(found, Table) or found.format != STAND_IN):
-            raise BadInput("Only a stand-in takes this. Use a window or a sample.", "num_requests")
-        if isinstance(found, Reading):
-            for name in SELECTING:
-                if getattr(options, name) is not None:
-                    raise BadInput(f"A {found.format} file is read whole.", name)
-            return found
-        try:
-            return TableReader(found, options, origin).read()
-        except Question as question:
-            question.preview = found.preview()
-            raise
+def _read(found: Table | Reading, options: ReadOptions, origin: int | None) -> Reading:
+    if options.num_requests and (isinstance(found, Table) or found.format != STAND_IN):
+        raise BadInput("Only a stand-in takes this. Use a window or a sample.", "num_requests")
+    if isinstance(found, Reading):
+        for name in SELECTING:
+            if getattr(options, name) is not None:
+                raise BadInput(f"A {found.format} file is read whole.", name)
+        return found
+    try:
+        return TableReader(found, options, origin).read()
+    except Question as question:
+        question.preview = found.preview()
+        raise
 
 
 def _recognise(
-    content: zipfile.ZipFile | Lines, options: ReadOptions, late: list[dict[str, Any]]
+    content: zipfile.ZipFile | IO[str], options: ReadOptions, late: list[dict[str, Any]]
 ) -> Table | Reading:
     if isinstance(content, zipfile.ZipFile):
         return records.with_json_cells(grids.from_workbook(content, options), options, late)

@@ -3,20 +3,19 @@
 import ast
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
-from typing import Any
+from typing import IO, Any
 
 from simulation.traffic import limits
 from simulation.traffic.readers.names import is_header, role_of
 from simulation.traffic.readers.options import ReadOptions
 from simulation.traffic.readers.outcome import BadFile, Skipped, choose_part
-from simulation.traffic.readers.source import Lines
+from simulation.traffic.readers.source import pieces
 from simulation.traffic.readers.table import Row, Table
 
 Record = tuple[int, Any]  # a line number, and what the JSON there holds
-Path = tuple[str, ...]
 HEAD_RECORDS = 500
 COUNTS = {"input", "output", "cached", "written", "uncached", "reasoning"}
 DEEP = {*COUNTS, "tool", "total", "media", "session", "content"}
@@ -30,9 +29,10 @@ class LateColumns(Exception):
         self.examples = examples
 
 
-def values(lines: Lines, skipped: Skipped) -> Iterator[Record] | None:
+def values(text: IO[str], skipped: Skipped) -> Iterator[Record] | None:
     """The file's top-level values, or None if it is not JSON."""
-    starts = [line.strip() for line in islice(filter(str.strip, lines.head), 5)]
+    limit = limits.MAX_JSON_CHARACTERS
+    starts = list(islice(filter(None, map(str.strip, pieces(text, limit))), 5))
     if not starts:
         return None
     opens_document = starts[0] == "{" or starts[0].endswith("[")
@@ -40,11 +40,13 @@ def values(lines: Lines, skipped: Skipped) -> Iterator[Record] | None:
     if not (opens_document or opens_array) and any(
         line.startswith('{"') and line.rstrip(",").endswith("}") for line in starts
     ):
-        return _by_line(lines, skipped)
-    return _in_sequence(lines.whole()) if opens_array or starts[0].startswith("{") else None
+        return _by_line(pieces(text, limit), skipped)
+    if opens_array or starts[0].startswith("{"):
+        return _in_sequence(next(pieces(text, limit, whole=True)))
+    return None
 
 
-def _by_line(lines: Lines, skipped: Skipped) -> Iterator[Record]:
+def _by_line(lines: Iterator[str], skipped: Skipped) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
         if text := line.strip(" \t\n,\ufeff"):
             try:
@@ -82,69 +84,55 @@ def table(
         first, records = [], enumerate(items, 1)
     records = _out_of_buckets(chain(first, records))
     first = list(islice(records, HEAD_RECORDS))
-    if packed := {key for _, value in first for key in _packed_keys(value)}:
-        first = [(number, _unpacked(value, packed)) for number, value in first]
-        records = ((number, _unpacked(value, packed)) for number, value in records)
-    objects = [value for _, value in first if isinstance(value, dict)] + late
-    paths = list(dict.fromkeys(path for value in objects for path in _paths(value)))
-    if len(paths) < 2:
-        raise BadFile("Found no requests: each must be a JSON object with two token counts.")
-    shape: dict[str, Any] = {}
-    for value in objects:
-        _add_shape(shape, value, limits.MAX_DEPTH)
+    objects = [value for _, value in first if type(value) is dict]
+    packed = {key for value in objects for key in _packed_keys(value)}
 
-    def pick(columns: list[int]) -> Iterator[Row]:
-        wanted, known = [paths[column] for column in columns], set(paths)
-        examples: list[dict[str, Any]] = []
+    def flat(value: dict[str, Any]) -> dict[str, Any]:
+        return _flat(value | {key: _parsed(value.get(key)) for key in packed} if packed else value)
+
+    head = [*map(flat, objects), *late]
+    names = list(dict.fromkeys(chain.from_iterable(head)))
+    if len(names) < 2:
+        raise BadFile("Found no requests: each must be a JSON object with two token counts.")
+
+    def body() -> Iterator[Row]:
+        known, examples = set(names), []
         for number, value in chain(first, records):
-            if not isinstance(value, dict):
+            if type(value) is not dict:
                 skipped.add("JSON that is not an object", number)
                 continue
-            if not _has_shape(value, shape, limits.MAX_DEPTH) and (
-                new := {p for p in _paths(value) if p not in known and role_of(".".join(p))}
-            ):
+            fields = flat(value)
+            if not known.issuperset(fields) and (new := set(filter(role_of, fields)) - known):
                 known |= new
-                examples.append(value)
+                examples.append(fields)
                 if len(known) > limits.MAX_COLUMNS:
                     break
             if not examples:
-                yield number, [_at(value, path) for path in wanted]
+                yield number, list(map(fields.get, names))
         if examples:
             raise LateColumns(examples)
 
-    return Table(
-        names=[".".join(path) for path in paths],
-        head=[[_at(value, path) for path in paths[: limits.MAX_COLUMNS]] for value in objects],
-        rows=pick,
-        skipped=skipped,
-        usual_decimal=".",
-    )
+    cells: list[Sequence[Any]] = [list(map(row.get, names[: limits.MAX_COLUMNS])) for row in head]
+    return Table(names=names, head=cells, rows=body(), skipped=skipped, usual_decimal=".")
 
 
 def with_json_cells(grid: Table, options: ReadOptions, late: list[dict[str, Any]]) -> Table:
     """A database's export may hold the usage object of each request as the text of a cell."""
     if not any(_packed_keys(dict(zip(grid.labels, row, strict=True))) for row in grid.head):
         return grid
-    rows = grid.rows(list(range(len(grid.labels))))
-    records = ((line, dict(zip(grid.labels, cells, strict=True))) for line, cells in rows)
+    records = ((line, dict(zip(grid.labels, cells, strict=True))) for line, cells in grid.rows)
     found = table(records, grid.skipped, options, late)
     found.usual_decimal = grid.usual_decimal
     return found
 
 
-def _packed_keys(value: Any) -> list[str]:
+def _packed_keys(value: dict[str, Any]) -> list[str]:
     """The fields whose text is a JSON object with token counts."""
     return [
         key
-        for key, cell in (value.items() if isinstance(value, dict) else ())
-        if isinstance(inner := _parsed(cell), dict)
-        and inner is not cell
-        and any(role_of(".".join(path)) in COUNTS for path in _paths(inner, (key,)))
+        for key, cell in value.items()
+        if (inner := _parsed(cell)) is not cell and COUNTS & set(map(role_of, _flat({key: inner})))
     ]
-
-
-def _unpacked(value: Any, keys: set[str]) -> Any:
-    return value | {key: _parsed(value.get(key)) for key in keys} if type(value) is dict else value
 
 
 def _parsed(cell: Any) -> Any:
@@ -172,27 +160,11 @@ def _is_bucket(value: dict[str, Any]) -> bool:
     return isinstance(value["results"], list) and {"time", "end"} <= roles and "output" not in roles
 
 
-def _add_shape(shape: dict[str, Any], value: dict[str, Any], depth: int) -> None:
-    for key, inner in value.items():
-        below = shape.setdefault(key, {})
-        if type(inner) is dict and depth:
-            _add_shape(below, inner, depth - 1)
-
-
-def _has_shape(value: dict[str, Any], shape: dict[str, Any], depth: int) -> bool:
-    if not value.keys() <= shape.keys():
-        return False
-    if not depth or dict not in map(type, value.values()):
-        return True
-    inner = ((each, shape[key]) for key, each in value.items() if type(each) is dict)
-    return all(_has_shape(each, below, depth - 1) for each, below in inner)
-
-
 def _items(document: Any, options: ReadOptions) -> list[Any] | None:
     """The requests in a document, unless it is itself one request."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else None
-    fields = {".".join(path): _at(document, path) for path in _paths(document)}
+    fields = _flat(document)
     lists = {name: value for name, value in fields.items() if value and isinstance(value, list)}
     if is_header([name for name in fields if name not in lists], options):
         return None
@@ -204,17 +176,13 @@ def _items(document: Any, options: ReadOptions) -> list[Any] | None:
     return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
 
 
-def _paths(value: dict[str, Any], above: Path = ()) -> Iterator[Path]:
+def _flat(value: dict[str, Any], above: str = "", depth: int = 1) -> dict[str, Any]:
+    """Nested fields get dotted names."""
+    fields = {}
     for key, inner in value.items():
-        path = (*above, key)
-        if isinstance(inner, dict):
-            if len(path) < limits.MAX_DEPTH:
-                yield from _paths(inner, path)
-        elif len(path) <= limits.MAX_NESTING or role_of(".".join(path)) in DEEP:
-            yield path
-
-
-def _at(value: Any, path: Path) -> Any:
-    for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
-    return None if type(value) is dict else value  # Its own fields are the columns.
+        if type(inner) is dict:
+            if depth < limits.MAX_DEPTH:
+                fields.update(_flat(inner, f"{above}{key}.", depth + 1))
+        elif depth <= limits.MAX_NESTING or role_of(above + key) in DEEP:
+            fields[above + key] = inner
+    return fields

@@ -51,7 +51,7 @@ class TableReader:
     def _tell_mooncake_from_qwen(self) -> None:
         """Their names are the same and their units are not, so Qwen's blocks raise a doubt."""
         if self.format.name == "mooncake" and self.lists == "hash_ids":
-            head = Batch.of_head(self.columns)
+            head = Batch(enumerate(self.table.head), self.columns)
             numbers = Numbers(ReadOptions(decimal="point"), ".", [])
             inputs = numbers.read("", head.cells("input"), whole=True)
             lists = [prefixes.as_list(cell) or [] for cell in head.cells("hash_ids")]
@@ -59,10 +59,9 @@ class TableReader:
                 self.format = TABLE
 
     def read(self) -> Reading:
-        rows = self.table.rows(Batch.wanted(self.columns))
         parts, requests, blocks, last_line = [], 0, 0, 0
         size = BATCH_ROWS_WITH_LISTS if self.lists else BATCH_ROWS
-        while (batch := Batch(islice(rows, size), self.columns)).lines.size:
+        while (batch := Batch(islice(self.table.rows, size), self.columns)).lines.size:
             if (part := self._requests(batch)) is not None:
                 parts.append(part)
                 last_line = batch.lines[-1]

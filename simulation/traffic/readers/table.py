@@ -1,7 +1,7 @@
 """Rows under a header, whatever held them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +22,7 @@ PREVIEW_CHARACTERS = 60
 class Table:
     names: list[str]  # as the file has them, so perhaps empty or repeated
     head: list[Sequence[Any]]  # the first rows, each as wide as `names`
-    rows: Callable[[list[int]], Iterator[Row]]  # all rows, once, cut to two or more given columns
+    rows: Iterator[Row]  # all rows, as wide
     skipped: Skipped
     usual_decimal: str | None = None  # what this kind of file has, if nothing in it says
     warnings: list[str] = field(default_factory=list)
