@@ -26,6 +26,11 @@ def test_a_window_counts_from_the_earliest_request_wherever_it_stands(order):
     assert rows_of(reading) == [(second, second + 101, 5) for second in range(50)]
 
 
+def test_a_packed_file_is_read_again_when_its_earliest_request_comes_late():
+    content = gzip.compress(text(VIDUR, LONG[::-1]).encode())
+    assert rows_of(load(content, uploaded=False, duration_s=50)) == LONG[:50]
+
+
 def test_a_sample_keeps_its_times_and_says_what_that_does_to_the_load():
     reading = load(CONTENT, sample=0.2)
     kept = rows_of(reading)

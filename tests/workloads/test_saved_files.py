@@ -2,17 +2,21 @@
 
 import bz2
 import gzip
+import io
 import lzma
 from datetime import UTC, timedelta, timezone
 
 import pytest
+from xopen import xopen
 
 from simulation.traffic.readers import rows
 from simulation.traffic.readers.outcome import BadFile, Question
+from simulation.traffic.readers.reading import read
 from tests.workloads.files import (
     AZURE,
     REQUESTS,
     VIDUR,
+    as_file,
     dated,
     load,
     rows_of,
@@ -21,12 +25,20 @@ from tests.workloads.files import (
     zipped,
 )
 
+
+def zstandard(content):
+    with xopen(buffer := io.BytesIO(), "wb", threads=0, format="zst") as file:
+        file.write(content)
+    return buffer.getvalue()
+
+
 CLEAN = text(VIDUR, REQUESTS)
 GERMAN = str.maketrans(",.", ".,")
 SAVED = {
     "gzip": gzip.compress(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
+    "Zstandard": zstandard(CLEAN.encode()),
     "zip from a Mac": zipped({"trace.csv": CLEAN, "__MACOSX/._trace.csv": "x"}),
     "xlsx": workbook(Sheet=[VIDUR, *REQUESTS]),
     "xlsx, gzip": gzip.compress(workbook(Sheet=[VIDUR, *REQUESTS])),
@@ -105,6 +117,12 @@ def arrivals(reading):
 def test_a_saved_table_reads_as_the_clean_one(way):
     reading = load(SAVED[way])
     assert (rows_of(reading), reading.skipped.count) == (REQUESTS, 0)
+
+
+@pytest.mark.parametrize("way", ["BOM", "gzip", "xz"])
+def test_the_name_of_a_file_makes_no_difference_and_it_stays_open(way):
+    file = as_file(SAVED[way], "trace.csv.gz")
+    assert rows_of(read(file)) == rows_of(read(file)) == REQUESTS
 
 
 @pytest.mark.parametrize("spelling", DATES)
@@ -271,6 +289,7 @@ def test_a_row_of_totals_is_not_a_request():
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0", "not a text file"),
         (b"PAR1....", "Parquet"),
         (SAVED["gzip"][:-9], "damaged or incomplete"),
+        (SAVED["Zstandard"][:-9], "damaged or incomplete"),
         (SAVED["xlsx"][:-40], "damaged"),
         ("version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         ('[{"input_tokens": 1,\n', "not valid JSON"),

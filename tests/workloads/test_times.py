@@ -229,6 +229,12 @@ def test_the_order_of_a_date_is_never_guessed(spelling, order, choices):
         assert times(content, date_order=order) == [0, 86400]
 
 
+def test_a_short_year_before_a_named_month_is_asked_about_across_the_end_of_a_month():
+    content = csv(timestamp=["24-Mar-31 10:00:01", "24-Apr-01 10:00:01"])
+    assert asked(content) == ("date_order", ["day-first", "year-first"])
+    assert times(content, date_order="year-first") == [0, 86400]
+
+
 def test_the_dotted_log_is_asked_about():
     assert asked(log("dotted-us.csv")) == ("date_order", ["day-first", "month-first"])
 

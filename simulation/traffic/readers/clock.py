@@ -165,7 +165,7 @@ class Clock:
 @lru_cache(maxsize=1024)
 def _day_in(text: str) -> str:
     """A spreadsheet gives a date the time 00:00, or leaves it a count of days."""
-    if is_number(text) and not dates.COMPACT_DAY.fullmatch(text):
+    if is_number(text) and not dates.COMPACT.fullmatch(text):
         days = text.removesuffix(".0")
         return str(np.datetime64(int(days), "D")) if days.isdecimal() and len(days) < 6 else ""
     return written.day if (written := dates.split(text)) else ""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +24,9 @@ UNDATED = date(2000, 1, 1)  # a leap year, and far enough from 1970 to count bac
 ORDERS = {"day-first": (2, 1, 0), "month-first": (2, 0, 1), "year-first": (0, 1, 2)}
 OUT_OF_ORDER = 10 * MINUTE  # A log that is written as requests end steps back by up to this.
 
-COMPACT_DAY = re.compile(r"((?:19|20)\d\d)(0[1-9]|1[0-2])([0-3]\d)(\.0)?")
-COMPACT = re.compile(r"((?:19|20)\d\d)([01]\d)([0-3]\d)[T _-]?(\d\d)(\d\d)(\d\d)(\.\d+)?(Z?)")
+COMPACT = re.compile(
+    r"((?:19|20)\d\d)(0[1-9]|1[0-2])([0-3]\d)(?:\.0|[T _-]?(\d\d)(\d\d)(\d\d(?:\.\d+)?Z?))?"
+)
 _CLOCK = re.compile(
     r"T?(?<!\d)(?P<hour>\d\d?):(?P<minute>\d\d)(:(?P<second>\d\d))?([.,:](?P<fraction>\d+))?(?!\d)"
     r"(\s*(?P<half>[AaPp])\.?\s?[Mm]\b\.?)?"
@@ -56,10 +58,10 @@ class Dates:
         self._column, self._warnings = column, warnings
         self._orders: list[str] = [options.date_order] if options.date_order else list(ORDERS)
         self._given = bool(options.date_order)
-        self._numeric: set[str] = set()  # dates met that do not start with a year of four digits
-        self._assumed: str | None = None  # the order in which one was read before it was known
+        self._numeric: set[str] = set()  # dates met such as 16.11.23,
+        self._named: set[str] = set()  # and 16-Nov-23
+        self._seen: set[str] = set()
         self._first_day: date | None = None
-        self._other_dates = False  # whether any was written in another way
         self._zones: set[str] = set()
         texts = [text_of(cell) for cell in sample]
         if sum(bool(_LOST_HOUR.fullmatch(text)) for text in texts) * 2 > len(texts):
@@ -73,7 +75,7 @@ class Dates:
 
     def read(self, cells: Sequence[Any]) -> Integers:
         """NO_TIME for a cell that holds none."""
-        times = [NO_TIME] * len(cells)
+        times, moment = [NO_TIME] * len(cells), None
         spelled: dict[int, _Written] = {}
         for index, cell in enumerate(cells):
             try:
@@ -84,10 +86,11 @@ class Dates:
                 if written and self._undated == (not written.day):
                     spelled[index] = written
             else:
-                self._other_dates = True
                 self._zones.add("UTC" if moment.tzinfo else "")
                 times[index] = (moment - (EPOCH_UTC if moment.tzinfo else EPOCH)) // MICROSECOND
-        midnights = self._midnights({written.day for written in spelled.values()})
+        days = {written.day for written in spelled.values()}
+        self._settle_order(days | {str(moment.date())} if moment else days)
+        midnights = {day: self._midnight(day) for day in sorted(days)}
         self._check_months([each.day for each in spelled.values() if midnights[each.day] is None])
         for index, (day, microseconds, zone) in spelled.items():
             if (midnight := midnights[day]) is not None:
@@ -109,8 +112,6 @@ class Dates:
             self._warnings.append(
                 f"Some times in {self._column} have a zone; those with none were read as UTC."
             )
-        if self._assumed and len(self._orders) > 1 and self._other_dates:
-            raise self._which_order(self._orders)
         if self._days.wrapped:
             self._warnings.append(
                 f"{self._column} has no dates, so a time that is earlier than the one before was "
@@ -126,42 +127,38 @@ class Dates:
                 "Write them as year, month and day."
             )
 
-    def _midnights(self, days: set[str]) -> dict[str, int | None]:
-        self._settle_order({day for day in days if _open_to_order(day)})
-        # 16-Nov-23 is day-first wherever it is usual, but then it is not the 23 that changes.
-        named = set(filter(_SHORT_NAMED.fullmatch, days))
-        if not self._given and len({day[:-2] for day in named}) < len(named):
-            self._numeric |= named
-            raise self._which_order(["day-first", "year-first"])
-        midnights: dict[str, int | None] = dict.fromkeys(days)
-        for day in sorted(days):
-            if parsed := _date(day, self._orders[0]):
-                self._first_day = first = self._first_day or parsed
-                if parsed.year == UNDATED.year and not _NUMERIC.fullmatch(day):
-                    # With no year, December and January are a month apart.
-                    parsed += timedelta(366 * round((first - parsed).days / 366))
-                midnights[day] = (parsed - EPOCH.date()).days * DAY
-                self._other_dates |= not _open_to_order(day)
-        return midnights
+    def _midnight(self, day: str) -> int | None:
+        if not (parsed := _date(day, self._orders[0])):
+            return None
+        self._first_day = first = self._first_day or parsed
+        if parsed.year == UNDATED.year and not _NUMERIC.fullmatch(day):
+            # With no year, December and January are a month apart.
+            parsed += timedelta(366 * round((first - parsed).days / 366))
+        return (parsed - EPOCH.date()).days * DAY
 
     def _settle_order(self, days: set[str]) -> None:
         """An order is ruled out by a date that it cannot read and another can."""
-        if self._given or not (days := {day for day in days if is_day(day)}):
+        if self._given:
             return
-        self._numeric |= days
-        before = self._orders
-        self._orders = [order for order in before if all(_date(day, order) for day in days)]
-        if not self._orders or self._assumed not in (None, self._orders[0]):
-            fitting = (o for o in ORDERS if any(_date(day, o) for day in self._numeric))
-            raise self._which_order(list(fitting))
-        if len(self._orders) > 1:
-            if len(self._numeric) > 1:
-                raise self._which_order(self._orders)
-            self._assumed = self._orders[0]  # While there is one date, it makes no difference.
+        days, used = set(filter(is_day, days)), self._orders[0] if self._numeric else None
+        self._seen |= days
+        self._numeric |= set(filter(_open_to_order, days))
+        self._named |= set(filter(_SHORT_NAMED.fullmatch, days))
+        # 16-Nov-23 is day-first wherever it is usual, but then it is not the 23 that changes.
+        if len({day[-2:] for day in self._named}) > 1:
+            raise self._which_order(self._named, ["day-first", "year-first"])
+        numeric = days & self._numeric
+        self._orders = [o for o in self._orders if all(_date(day, o) for day in numeric)]
+        if not self._orders or used not in (None, self._orders[0]):
+            fitting = [o for o in ORDERS if any(_date(day, o) for day in self._numeric)]
+            raise self._which_order(self._numeric, fitting)
+        # While there is one date, its order makes no difference.
+        if self._numeric and len(self._orders) > 1 and len(self._seen) > 1:
+            raise self._which_order(self._numeric, self._orders)
 
-    def _which_order(self, orders: list[str]) -> Question:
+    def _which_order(self, days: set[str], orders: list[str]) -> Question:
         starts = " or ".join(f"the {order.removesuffix('-first')}" for order in orders)
-        example = printable(min(self._numeric), 40)
+        example = printable(min(days), 40)
         text = f"In {self._column}, does a date such as {example} begin with {starts}?"
         return Question(text, "date_order", orders)
 
@@ -205,6 +202,7 @@ def is_day(text: str) -> bool:
     return bool(text) and any(_date(text, order) for order in ORDERS)
 
 
+@lru_cache(maxsize=4096)
 def _date(text: str, order: str) -> date | None:
     """Such as 16.11.23 or `Thu, 16 Nov 2023`. A system log gives no year."""
     if not text:
@@ -236,22 +234,15 @@ def text_of(cell: Any) -> str:
 def split(text: str) -> _Written | None:
     """dateutil could read the whole, but it is 20 times as slow, and a trace has few dates."""
     if compact := COMPACT.fullmatch(text):
-        text = compact.expand(r"\1-\2-\3 \4:\5:\6\7\8")
-    if compact := COMPACT_DAY.fullmatch(text):
-        text = compact.expand(r"\1-\2-\3")
+        text = "{}-{}-{} {}:{}:{}".format(*compact.groups("00"))
     if not (clock := _CLOCK.search(text)):
         return _Written(text, 0, "") if text else None
     day = f"{text[: clock.start()]} {text[clock.end() :]}".strip(" ,:@_-").removesuffix(" at")
     hour, minute, second = int(clock["hour"]), int(clock["minute"]), int(clock["second"] or 0)
     if clock["half"]:
         hour = hour % 12 + 12 * (clock["half"] in "Pp")
-    if (
-        (day and hour > 24)
-        or minute > 59
-        or second > 60
-        or clock["fraction"]
-        and not clock["second"]
-    ):
+    is_lost_hour = clock["fraction"] and not clock["second"]
+    if (day and hour > 24) or minute > 59 or second > 60 or is_lost_hour:
         return None
     fraction = int((clock["fraction"] or "")[:6].ljust(6, "0"))
     microseconds = hour * HOUR + minute * MINUTE + second * SECOND + fraction

@@ -1,7 +1,6 @@
 """Which columns say when a request arrived. Many that are named as times do not."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -43,12 +42,10 @@ def unix_units(value: float) -> list[str]:
 
 
 def are_numbers(sample: Sequence[Any]) -> bool:
-    def is_date(cell: Any) -> bool:
-        return any(each.fullmatch(str(cell)) for each in (dates.COMPACT, dates.COMPACT_DAY))
-
     numbers = [cell for cell in sample if is_number(cell)]
     # A count of milliseconds may look like 20260302 by chance, but not in every row.
-    return len(numbers) * 2 >= len(sample) and not (numbers and all(map(is_date, numbers)))
+    are_dates = numbers and all(dates.COMPACT.fullmatch(str(cell)) for cell in numbers)
+    return len(numbers) * 2 >= len(sample) and not are_dates
 
 
 def _kind(sample: Sequence[Any]) -> str | None:
@@ -58,18 +55,13 @@ def _kind(sample: Sequence[Any]) -> str | None:
     if are_numbers(sample):
         values = numbers_in(sample)
         return "unix" if values.size and unix_units(float(np.median(values))) else "number"
-    kinds: Counter[str] = Counter()
-    for text in map(dates.text_of, sample):
-        if written := dates.split(dates.NO_DATE.sub("", text)):
-            if not written.day:
-                kinds["clock"] += 1
-            elif dates.is_day(written.day):
-                kinds["moment" if written.microseconds else "day"] += 1
-    if kinds.total() * 2 <= len(sample):
+    written = filter(None, (dates.split(dates.NO_DATE.sub("", dates.text_of(c))) for c in sample))
+    times = [each for each in written if not each.day or dates.is_day(each.day)]
+    if len(times) * 2 <= len(sample):
         return None
-    if kinds["clock"] * 2 > kinds.total():
+    if sum(not each.day for each in times) * 2 > len(times):
         return "clock"
-    return "moment" if kinds["moment"] else "day"
+    return "moment" if any(each.day and each.microseconds for each in times) else "day"
 
 
 def _says(pattern: str, name: str) -> bool:
