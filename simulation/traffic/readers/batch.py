@@ -1,6 +1,6 @@
 """Some rows of a table as columns, from which the unusable are dropped check by check."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import itemgetter
 from typing import Any
 
@@ -40,6 +40,12 @@ class Batch:
             return first
         return [next((cell for cell in row if not is_null(cell)), None) for row in rows]
 
+    def numbers(self, role: str) -> NDArray[np.float64]:
+        return self._columns.numbers.read(self.label(role), self.cells(role), whole=True)
+
+    def where(self, column: int, test: Callable[[Any], bool]) -> NDArray[np.bool_]:
+        return np.fromiter(map(test, self.by_column[column]), np.bool_)
+
     def replace(self, role: str, cells: list[Any]) -> None:
         self.by_column[self._columns.by_role[role][0]] = cells
 
@@ -52,21 +58,23 @@ class Batch:
             }
             self.values = {name: values[kept] for name, values in self.values.items()}
 
-    def skip(self, bad: NDArray[np.bool_], reason: str) -> None:
-        self._columns.table.skipped.add(reason, self.lines[bad])
+    def skip(self, problems: dict[str, NDArray[np.bool_]], label: str = "") -> None:
+        """Drops each row that has a problem, and reports its first."""
+        bad = np.zeros(len(self.lines), np.bool_)
+        for problem, rows in problems.items():
+            reason = f"{problem} in {label}" if label else problem
+            self._columns.table.skipped.add(reason, self.lines[rows & ~bad])
+            bad |= rows
         self.keep(~bad)
 
     def store_counts(
         self, name: str | int, label: str, values: NDArray[np.float64], problems: dict[str, Any]
     ) -> None:
         """Keeps `values` as whole numbers, and skips each row that has a problem."""
-        problems = {"no number": ~np.isfinite(values), "a negative number": values < 0} | problems
-        bad = np.zeros(len(values), np.bool_)
-        for problem, rows in problems.items():
-            self._columns.table.skipped.add(f"{problem} in {label}", self.lines[rows & ~bad])
-            bad |= rows
-        self.values[name] = np.where(bad, 0, values).astype(np.int64)
-        self.keep(~bad)
+        self.values[name] = values
+        unusable = {"no number": ~np.isfinite(values), "a negative number": values < 0}
+        self.skip(unusable | problems, label)
+        self.values[name] = self.values[name].astype(np.int64)
 
 
 def _two_digits(cell: Any) -> str:

@@ -14,8 +14,7 @@ from simulation.traffic.readers.columns import Columns
 from simulation.traffic.readers.dates import DAY, HOUR, MINUTE, NO_TIME, SECOND, Dates
 from simulation.traffic.readers.layouts import Format
 from simulation.traffic.readers.names import unit_in
-from simulation.traffic.readers.numbers import Numbers, is_number
-from simulation.traffic.readers.options import ReadOptions
+from simulation.traffic.readers.numbers import is_number
 from simulation.traffic.readers.outcome import Question
 from simulation.traffic.readers.table import is_null
 from simulation.traffic.readers.time_columns import (
@@ -33,13 +32,12 @@ BUNCH = 3  # requests to a whole second, on average
 
 
 class Clock:
-    def __init__(
-        self, role: str, columns: Columns, format_: Format, options: ReadOptions, numbers: Numbers
-    ) -> None:
-        table, self._role, self._options = columns.table, role, options
+    def __init__(self, role: str, columns: Columns, format_: Format) -> None:
+        table, options = columns.table, columns.options
+        self._role, self._options = role, options
         self._column = columns.label(role)
         self._warnings = table.warnings if role == "time" else []
-        self._numbers, self._format = numbers, format_
+        self._numbers, self._format = columns.numbers, format_
         self.unit: str | None = options.time_unit or unit_in(table.names[columns.by_role[role][0]])
         self._has_days = "date" in columns.by_role
         self._zones = Zones(columns) if "zone" in columns.by_role else None

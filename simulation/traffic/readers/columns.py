@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from simulation.traffic.readers.names import key, role_of
+from simulation.traffic.readers.numbers import Numbers
 from simulation.traffic.readers.options import NO_COLUMN, ReadOptions
 from simulation.traffic.readers.outcome import Question
 from simulation.traffic.readers.table import Table, is_null
@@ -24,7 +25,9 @@ NEEDED = ("input", "output")
 
 class Columns:
     def __init__(self, table: Table, options: ReadOptions) -> None:
-        self.table = table
+        self.table, self.options = table, options
+        self.numbers = Numbers(options, table.usual_decimal, table.warnings)
+        self.read_as: dict[str, Any] = {}  # what was inferred
         self.by_role: dict[str, list[int]] = {}  # A row's value is in the first that has one.
         self.templates: dict[str, str] = {}  # for a role whose columns are parts of one value
         self.given = {role: getattr(options, f"{role}_column") for role in MEANINGS}

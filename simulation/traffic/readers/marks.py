@@ -3,16 +3,12 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from simulation.traffic.readers.batch import Batch
 from simulation.traffic.readers.columns import Columns
 from simulation.traffic.readers.numbers import numbers_in
-from simulation.traffic.readers.options import NO_COLUMN, ReadOptions
+from simulation.traffic.readers.options import NO_COLUMN
 from simulation.traffic.readers.outcome import Question
 from simulation.traffic.readers.table import NULLS, is_null
 
@@ -41,8 +37,8 @@ _MEDIA_PART = re.compile(
 
 
 class Marks:
-    def __init__(self, columns: Columns, options: ReadOptions) -> None:
-        self._columns, self._options = columns, options
+    def __init__(self, columns: Columns) -> None:
+        self._columns, self._options = columns, columns.options
         self._kept: Counter[str] = Counter()
 
     def apply(self, batch: Batch) -> None:
@@ -51,8 +47,8 @@ class Marks:
                 label = self._columns.table.labels[column]
                 test = holds_media if role == "content" else _is_mark
                 if (answer := getattr(self._options, option)) == "skip":
-                    batch.skip(_marked(batch, column, test), f"{what} in {label}")
-                elif not self._kept[option] and _marked(batch, column, test).any():
+                    batch.skip({what: batch.where(column, test)}, label)
+                elif not self._kept[option] and batch.where(column, test).any():
                     if not answer:
                         text = f"By {label}, some requests have {what}. {choice}"
                         raise Question(text, option, ["keep", "skip"])
@@ -60,7 +56,7 @@ class Marks:
 
     def check_waits(self, batch: Batch) -> None:
         for column in self._columns.by_role.get("wait", ()):
-            waits = _marked(batch, column, _is_mark)
+            waits = batch.where(column, _is_mark)
             self._kept["wait"] += int(waits.sum())
             untimed = waits & (
                 list(map(is_null, batch.cells("time"))) if batch.has("time") else True
@@ -98,12 +94,8 @@ def holds_media(cell: Any) -> bool:
     return text.startswith(("[", "{")) and bool(_MEDIA_PART.search(text))
 
 
-def _marked(batch: Batch, column: int, test: Callable[[Any], bool]) -> NDArray[np.bool_]:
-    return np.array([bool(cell) and test(cell) for cell in batch.by_column[column]], np.bool_)
-
-
 def _is_mark(cell: Any) -> bool:
-    text = str(cell).strip().lower()
+    text = str(cell or "").strip().lower()
     if "modality" in text or "_tokens" in text:  # as Gemini's [{"modality": "IMAGE", ...}]
         return bool(re.search(r"(image|audio|video|document)\b", text))
     return text not in UNMARKED and bool(numbers_in([cell]).all())

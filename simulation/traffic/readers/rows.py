@@ -37,14 +37,11 @@ class TableReader:
         self.block_tokens = options.block_tokens
         self.lists = next((role for role in ("hash_ids", "token_ids") if role in roles), None)
         self._tell_mooncake_from_qwen()
-        numbers = Numbers(options, table.usual_decimal, table.warnings)
-        self.totals = Totals(self.columns, options, numbers) if "count" in roles else None
-        self.usage = Usage(self.columns, options, numbers, self.totals)
-        self.marks = Marks(self.columns, options)
+        self.totals = Totals(self.columns) if "count" in roles else None
+        self.usage = Usage(self.columns, self.totals)
+        self.marks = Marks(self.columns)
         self.clock, self.ends = (
-            Clock(role, self.columns, self.format, options, numbers)
-            if {role, "time"} <= roles.keys()
-            else None
+            Clock(role, self.columns, self.format) if {role, "time"} <= roles.keys() else None
             for role in ("time", "end")
         )
 
@@ -88,7 +85,7 @@ class TableReader:
             batch.values["end"] = self.ends.read(batch)
         if self.clock:
             batch.values["time"] = self.clock.read(batch)
-            batch.skip(batch.values["time"] == NO_TIME, f"no usable time in {batch.label('time')}")
+            batch.skip({"no usable time": batch.values["time"] == NO_TIME}, batch.label("time"))
         if self.totals:
             self.totals.count(batch)
         else:
@@ -100,7 +97,7 @@ class TableReader:
             if batch.label("input") == batch.label(self.lists):
                 batch.replace("input", [len(ids or ()) for ids in lists])
             missing = np.array([ids is None for ids in lists], np.bool_)
-            batch.skip(missing, f"no list in {batch.label(self.lists)}")
+            batch.skip({"no list": missing}, batch.label(self.lists))
         self.usage.read(batch)
         if self.totals:
             self.totals.add(batch)
@@ -162,7 +159,7 @@ class TableReader:
             read_as["block_tokens"] = traffic.hash_block_tokens
             if not traffic.hash_ids.size:  # Then sessions or cached tokens may say more.
                 traffic = replace(traffic, hash_ids=None, hash_counts=None)
-        read_as |= self.usage.read_as | (self.totals.read_as if self.totals else {})
+        read_as |= columns.read_as
         if self.table.skipped.count > len(traffic):
             self.table.warnings.append("Most rows were skipped. Check the columns and the unit.")
         if not self.usage.reports_cached:

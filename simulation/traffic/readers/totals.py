@@ -11,8 +11,6 @@ from simulation.traffic.readers import names
 from simulation.traffic.readers.batch import Batch
 from simulation.traffic.readers.columns import NEEDED, Columns
 from simulation.traffic.readers.dates import MINUTE, SECOND
-from simulation.traffic.readers.numbers import Numbers
-from simulation.traffic.readers.options import ReadOptions
 from simulation.traffic.readers.outcome import Question
 from simulation.traffic.readers.selection import Selection
 from simulation.traffic.readers.source import check_kept
@@ -30,17 +28,16 @@ BUCKETS_S = ["0", "1", "10", "60", "300", "900", "3600", "86400"]
 
 
 class Totals:
-    def __init__(self, columns: Columns, options: ReadOptions, numbers: Numbers) -> None:
-        self._columns, self._options, self._numbers = columns, options, numbers
-        self._form: str | None = options.row_tokens  # of the columns whose names do not say
+    def __init__(self, columns: Columns) -> None:
+        self._columns, self._options = columns, columns.options
+        self._form: str | None = self._options.row_tokens  # of the columns whose names do not say
         self._counts: list[Integers] = []
         self._ends: list[Integers] = []
         self._starts: list[Integers] = []  # also of rows that have no requests
         self._requests = 0
-        self.read_as: dict[str, Any] = {}
 
-    def is_mean(self, label: str) -> bool:
-        return (self._options.row_tokens or _form_in(label) or self._form) == "mean"
+    def form_of(self, label: str) -> str:
+        return self._options.row_tokens or _form_in(label) or self._form or "total"
 
     def count(self, batch: Batch) -> None:
         if "time" in batch.values:
@@ -48,13 +45,12 @@ class Totals:
         # A report has rows for the stretches in which nothing was asked.
         cells = zip(batch.cells("count"), batch.cells("input"), strict=True)
         batch.keep(np.array([not (is_null(a) and is_null(b)) for a, b in cells], np.bool_))
-        label = batch.label("count")
-        counts = self._numbers.read(label, batch.cells("count"), whole=True)
+        counts = batch.numbers("count")
         problems = {
             f"more than {limits.MAX_ROW_REQUESTS:,} requests": counts > limits.MAX_ROW_REQUESTS,
             "a fraction of a request": counts != np.floor(counts),
         }
-        batch.store_counts("count", label, counts, problems)
+        batch.store_counts("count", batch.label("count"), counts, problems)
         batch.keep(batch.values["count"] > 0)
         if not self._form and (batch.values["count"] > 1).any():
             self._form = self._find_form(batch)
@@ -73,7 +69,7 @@ class Totals:
             return forms[0]
         counts, too_short, too_long, follows = batch.values["count"], False, True, []
         for role in (role for role, form in zip(NEEDED, forms, strict=True) if not form):
-            tokens = self._numbers.read(batch.label(role), batch.cells(role), whole=True)
+            tokens = batch.numbers(role)
             if (usable := (tokens > 0) & (tokens < 1e30)).any():
                 tokens, many = tokens[usable], counts[usable]
                 too_short |= bool(tokens.sum() < SHORTEST[role] * many.sum() or (tokens % 1).any())
@@ -124,9 +120,7 @@ class Totals:
         traffic = replace(rows.take(row_of), **changes)
         if counts.max() == 1:
             return traffic
-        self.read_as["row_tokens"] = (
-            "mean" if self.is_mean(self._columns.label("input")) else "total"
-        )
+        self._columns.read_as["row_tokens"] = self.form_of(self._columns.label("input"))
         paced = "" if starts is None else " and a random arrival within its row's time"
         self._columns.table.warnings.append(
             f"Each row stands for several requests, and each of them was given the row's mean "
@@ -154,7 +148,7 @@ class Totals:
             text = "Over how many seconds do the requests of one row arrive?"
             raise Question(text, "bucket_s", BUCKETS_S)
         width = int(np.median(gaps[steps < 1.2]))
-        self.read_as["bucket_s"] = width / SECOND
+        self._columns.read_as["bucket_s"] = width / SECOND
         return np.full_like(counts, width)
 
 

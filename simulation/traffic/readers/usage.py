@@ -11,8 +11,7 @@ from simulation.traffic import limits
 from simulation.traffic.readers import names
 from simulation.traffic.readers.batch import Batch
 from simulation.traffic.readers.columns import NEEDED, Columns
-from simulation.traffic.readers.numbers import Numbers, numbers_in
-from simulation.traffic.readers.options import ReadOptions
+from simulation.traffic.readers.numbers import numbers_in
 from simulation.traffic.readers.outcome import Question
 from simulation.traffic.readers.table import is_null
 from simulation.traffic.readers.totals import Totals
@@ -22,6 +21,10 @@ PARTS = ("cached", "written", "uncached", "reasoning", "tool", "prefix_tokens")
 # By option: the count that may include a part, and what the part is called.
 INCLUSIONS = {"cached_input": ("input", "cached"), "reasoning_output": ("output", "reasoning")}
 TOO_MANY = f"more than {limits.MAX_TOKENS:,} tokens"
+PAST_THE_PROMPT = {
+    "cached": "more cached tokens than the prompt",
+    "prefix_tokens": "a prefix longer than the prompt",
+}
 STRAY = 0.01  # of the rows, which may contradict the rest before it is asked about
 
 Rows = NDArray[np.bool_]
@@ -47,14 +50,11 @@ def _is_separate_by_name(part: str, wholes: list[str]) -> bool | None:
 
 
 class Usage:
-    def __init__(
-        self, columns: Columns, options: ReadOptions, numbers: Numbers, totals: Totals | None
-    ) -> None:
+    def __init__(self, columns: Columns, totals: Totals | None) -> None:
         self._columns, self._table = columns, columns.table
-        self._options, self._numbers, self._totals = options, numbers, totals
+        self._options, self._numbers, self._totals = columns.options, columns.numbers, totals
         self._separate: dict[int, bool] = {}  # by the column of a part
         self.reports_cached = False
-        self.read_as: dict[str, Any] = {}
 
     def study(self, batch: Batch) -> None:
         for role in NEEDED:
@@ -69,24 +69,22 @@ class Usage:
         if self._of(*PARTS):
             self._add_parts(batch)
         for role in NEEDED:
-            values, label = batch.values[role], batch.label(role)
-            batch.skip(values == 0, f"zero tokens in {label}")
-            values, count = batch.values[role], batch.values.get("count", 1)
-            batch.skip(values < count, f"fewer tokens than requests in {label}")
-            values, count = batch.values[role], batch.values.get("count", 1)
-            batch.skip(values > limits.MAX_TOKENS * count, f"{TOO_MANY} in {label}")
-        for role, what in (
-            ("cached", "more cached tokens than"),
-            ("prefix_tokens", "a prefix longer than"),
-        ):
+            tokens, count = batch.values[role], batch.values.get("count", 1)
+            problems = {
+                "zero tokens": tokens == 0,
+                "fewer tokens than requests": tokens < count,
+                TOO_MANY: tokens > limits.MAX_TOKENS * count,
+            }
+            batch.skip(problems, batch.label(role))
+        for role, problem in PAST_THE_PROMPT.items():
             if role in batch.values:
-                batch.skip(batch.values[role] > batch.values["input"], f"{what} the prompt")
+                batch.skip({problem: batch.values[role] > batch.values["input"]})
 
     def _of(self, *roles: str) -> list[int]:
         return [column for role in roles for column in self._columns.by_role.get(role, ())]
 
     def _count(self, batch: Batch, name: str | int, label: str, cells: list[Any]) -> None:
-        is_mean = self._totals is not None and self._totals.is_mean(label)
+        is_mean = self._totals is not None and self._totals.form_of(label) == "mean"
         values = self._numbers.read(label, cells, whole=not is_mean)
         count = batch.values.get("count", 1)
         too_many = values > limits.MAX_TOKENS * (1 if is_mean else count)
@@ -124,10 +122,8 @@ class Usage:
         writes = np.maximum(most(written), sum(values[column] for column in split))
         cached, reasoning = most(self._of("cached")), most(self._of("reasoning"))
         values["input"] = values["input"] + most(self._of("tool"))
-        rest = np.full(len(cached), np.nan)  # what the row's total has beyond input and output
-        if batch.has("total"):
-            total = self._numbers.read(batch.label("total"), batch.cells("total"), whole=True)
-            rest = total - values["input"] - values["output"]
+        total = batch.numbers("total") if batch.has("total") else np.nan
+        rest = total - values["input"] - values["output"]
         for option, roles, part, other in (
             ("cached_input", ("cached", "written"), cached + writes, reasoning),
             ("reasoning_output", ("reasoning",), reasoning, cached + writes),
@@ -137,7 +133,7 @@ class Usage:
             apart = left & ((rest == part) | (rest == part + other))
             within = ~apart & ((rest == 0) | (rest == other))
             for column in self._of(*roles):  # Each provider's rows have their own columns.
-                rows = left & np.array([not is_null(c) for c in batch.by_column[column]], np.bool_)
+                rows = left & ~batch.where(column, is_null)
                 left = left & ~rows
                 if answer := getattr(self._options, option):
                     apart[rows] = answer == "separate"
@@ -146,12 +142,12 @@ class Usage:
                     apart[rows] = self._is_separate(option, column, exceeds, within[rows])
             values[whole] = values[whole] + part * apart
             if apart.any():
-                self.read_as[option] = "separate"
+                self._columns.read_as[option] = "separate"
             elif part.any():
-                self.read_as.setdefault(option, "included")
+                self._columns.read_as.setdefault(option, "included")
 
         for column in self._of("cached") or self._of("uncached"):
-            reported = np.array([not is_null(cell) for cell in batch.by_column[column]], np.bool_)
+            reported = ~batch.where(column, is_null)
             self.reports_cached |= bool(reported.any())
             if not batch.has("cached"):
                 cached = reported * np.maximum(values["input"] - values[column] - writes, 0)
