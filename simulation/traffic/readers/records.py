@@ -178,6 +178,8 @@ def _items(document: Any, options: ReadOptions) -> list[Any] | None:
 
 def _flat(value: dict[str, Any], above: str = "", depth: int = 1) -> dict[str, Any]:
     """Nested fields get dotted names."""
+    if depth == 1 and dict not in map(type, value.values()):
+        return value
     fields = {}
     for key, inner in value.items():
         if type(inner) is dict:
