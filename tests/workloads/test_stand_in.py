@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from profiling.costs.stores import shipped_store
 from simulation.config import Config
 from simulation.inputs import BadInput
 from simulation.predict import predict
@@ -87,10 +88,10 @@ def test_a_seed_fixes_what_it_generates(stand_in):
 
 
 @pytest.mark.parametrize("name", ["azure-2023-conv.csv", "azure-2023-code.csv"])
-def test_it_predicts_within_a_tenth_of_an_azure_trace(shared, shipped_data, db, name):
+def test_it_predicts_within_a_tenth_of_an_azure_trace(shared, name):
     def figures(traffic):
         config = Config(model="meta-llama/Meta-Llama-3.1-8B", gpu="H100-SXM")
-        metrics = predict(config, traffic.workload()).metrics
+        metrics = predict(config, traffic.workload(), shipped_store()).metrics
         return [metrics[key][rank] for key in ("ttft_ms", "tpot_ms") for rank in ("p50", "p90")]
 
     original = load((shared / "traces" / name).read_bytes()).traffic
