@@ -176,15 +176,19 @@ def _items(document: Any, options: ReadOptions) -> list[Any] | None:
     return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
 
 
-def _flat(value: dict[str, Any], above: str = "", depth: int = 1) -> dict[str, Any]:
+def _flat(value: dict[str, Any]) -> dict[str, Any]:
     """Nested fields get dotted names."""
-    if depth == 1 and dict not in map(type, value.values()):
-        return value
-    fields = {}
+    return _add_fields({}, value, "", 1) if dict in map(type, value.values()) else value
+
+
+def _add_fields(
+    fields: dict[str, Any], value: dict[str, Any], above: str, depth: int
+) -> dict[str, Any]:
+    is_shallow = depth <= limits.MAX_NESTING
     for key, inner in value.items():
         if type(inner) is dict:
             if depth < limits.MAX_DEPTH:
-                fields.update(_flat(inner, f"{above}{key}.", depth + 1))
-        elif depth <= limits.MAX_NESTING or role_of(above + key) in DEEP:
+                _add_fields(fields, inner, f"{above}{key}.", depth + 1)
+        elif is_shallow or role_of(above + key) in DEEP:
             fields[above + key] = inner
     return fields
