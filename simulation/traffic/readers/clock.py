@@ -14,8 +14,7 @@ from simulation.traffic.readers.columns import Columns
 from simulation.traffic.readers.dates import DAY, HOUR, MINUTE, NO_TIME, SECOND, Dates
 from simulation.traffic.readers.layouts import Format
 from simulation.traffic.readers.names import unit_in
-from simulation.traffic.readers.numbers import Numbers, is_number
-from simulation.traffic.readers.options import ReadOptions
+from simulation.traffic.readers.numbers import is_number
 from simulation.traffic.readers.outcome import Question
 from simulation.traffic.readers.table import is_null
 from simulation.traffic.readers.time_columns import (
@@ -33,18 +32,17 @@ BUNCH = 3  # requests to a whole second, on average
 
 
 class Clock:
-    def __init__(
-        self, role: str, columns: Columns, format_: Format, options: ReadOptions, numbers: Numbers
-    ) -> None:
-        table, self._role, self._options = columns.table, role, options
+    def __init__(self, role: str, columns: Columns, format_: Format) -> None:
+        table, options = columns.table, columns.options
+        self._role, self._options = role, options
         self._column = columns.label(role)
         self._warnings = table.warnings if role == "time" else []
-        self._numbers, self._format = numbers, format_
+        self._numbers, self._format = columns.numbers, format_
         self.unit: str | None = options.time_unit or unit_in(table.names[columns.by_role[role][0]])
         self._has_days = "date" in columns.by_role
         self._zones = Zones(columns) if "zone" in columns.by_role else None
         self._day = ""
-        head = Batch.of_head(columns)
+        head = Batch(enumerate(table.head), columns)
         self._numeric = are_numbers([cell for cell in head.cells(role) if not is_null(cell)])
         self._dates = None
         if self._has_days or not self._numeric:
@@ -165,7 +163,7 @@ class Clock:
 @lru_cache(maxsize=1024)
 def _day_in(text: str) -> str:
     """A spreadsheet gives a date the time 00:00, or leaves it a count of days."""
-    if is_number(text) and not dates.COMPACT_DAY.fullmatch(text):
+    if is_number(text) and not dates.COMPACT.fullmatch(text):
         days = text.removesuffix(".0")
         return str(np.datetime64(int(days), "D")) if days.isdecimal() and len(days) < 6 else ""
     return written.day if (written := dates.split(text)) else ""

@@ -37,21 +37,18 @@ class TableReader:
         self.block_tokens = options.block_tokens
         self.lists = next((role for role in ("hash_ids", "token_ids") if role in roles), None)
         self._tell_mooncake_from_qwen()
-        numbers = Numbers(options, table.usual_decimal, table.warnings)
-        self.totals = Totals(self.columns, options, numbers) if "count" in roles else None
-        self.usage = Usage(self.columns, options, numbers, self.totals)
-        self.marks = Marks(self.columns, options)
+        self.totals = Totals(self.columns) if "count" in roles else None
+        self.usage = Usage(self.columns, self.totals)
+        self.marks = Marks(self.columns)
         self.clock, self.ends = (
-            Clock(role, self.columns, self.format, options, numbers)
-            if {role, "time"} <= roles.keys()
-            else None
+            Clock(role, self.columns, self.format) if {role, "time"} <= roles.keys() else None
             for role in ("time", "end")
         )
 
     def _tell_mooncake_from_qwen(self) -> None:
         """Their names are the same and their units are not, so Qwen's blocks raise a doubt."""
         if self.format.name == "mooncake" and self.lists == "hash_ids":
-            head = Batch.of_head(self.columns)
+            head = Batch(enumerate(self.table.head), self.columns)
             numbers = Numbers(ReadOptions(decimal="point"), ".", [])
             inputs = numbers.read("", head.cells("input"), whole=True)
             lists = [prefixes.as_list(cell) or [] for cell in head.cells("hash_ids")]
@@ -59,10 +56,9 @@ class TableReader:
                 self.format = TABLE
 
     def read(self) -> Reading:
-        rows = self.table.rows(Batch.wanted(self.columns))
         parts, requests, blocks, last_line = [], 0, 0, 0
         size = BATCH_ROWS_WITH_LISTS if self.lists else BATCH_ROWS
-        while (batch := Batch(islice(rows, size), self.columns)).lines.size:
+        while (batch := Batch(islice(self.table.rows, size), self.columns)).lines.size:
             if (part := self._requests(batch)) is not None:
                 parts.append(part)
                 last_line = batch.lines[-1]
@@ -89,7 +85,7 @@ class TableReader:
             batch.values["end"] = self.ends.read(batch)
         if self.clock:
             batch.values["time"] = self.clock.read(batch)
-            batch.skip(batch.values["time"] == NO_TIME, f"no usable time in {batch.label('time')}")
+            batch.skip({"no usable time": batch.values["time"] == NO_TIME}, batch.label("time"))
         if self.totals:
             self.totals.count(batch)
         else:
@@ -101,7 +97,7 @@ class TableReader:
             if batch.label("input") == batch.label(self.lists):
                 batch.replace("input", [len(ids or ()) for ids in lists])
             missing = np.array([ids is None for ids in lists], np.bool_)
-            batch.skip(missing, f"no list in {batch.label(self.lists)}")
+            batch.skip({"no list": missing}, batch.label(self.lists))
         self.usage.read(batch)
         if self.totals:
             self.totals.add(batch)
@@ -163,7 +159,7 @@ class TableReader:
             read_as["block_tokens"] = traffic.hash_block_tokens
             if not traffic.hash_ids.size:  # Then sessions or cached tokens may say more.
                 traffic = replace(traffic, hash_ids=None, hash_counts=None)
-        read_as |= self.usage.read_as | (self.totals.read_as if self.totals else {})
+        read_as |= columns.read_as
         if self.table.skipped.count > len(traffic):
             self.table.warnings.append("Most rows were skipped. Check the columns and the unit.")
         if not self.usage.reports_cached:
