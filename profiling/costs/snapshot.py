@@ -139,10 +139,6 @@ class Snapshot:
             raise unknown_gpu(name, self.gpus)
         return self.gpus[name]
 
-    @property
-    def host_cpus(self) -> list[str]:
-        return sorted({place.device for place in self.host_pools})
-
     def host_factors(self, place: Place) -> Mapping[str, float]:
         """How long each run's host took for the same work, against the machine that is assumed."""
         pools = self.host_pools[place].values()

@@ -177,8 +177,9 @@ class Command(DatabaseCommand):
             path.write_text(json.dumps(plan.as_json()))
         except OSError as error:
             raise CommandError(f"Cannot write {path}: {error.strerror}") from None
-        self.say(f"On the GPU host: python -m profiling.probe run {path} --out results.jsonl")
-        self.say("Then here: dooly import results.jsonl")
+        if plan.tasks:
+            self.say(f"On the GPU host: python -m profiling.probe run {path} --out results.jsonl")
+            self.say("Then here: dooly import results.jsonl")
 
     def measure(self, plan: Plan) -> None:
         if not engines.is_offered(plan.engine):
@@ -206,7 +207,8 @@ class Command(DatabaseCommand):
         self.say(f"Stored {importer.new_points} points in {importer.new_sweeps} sweeps.")
         problems += [f"Failed: {failure}" for failure in importer.failures.values()]
         if left:
-            problems.append(f"Signatures not measured: {len(left)}. Run this again to resume.")
+            advice = " Run this again to resume." * bool(importer.new_sweeps)
+            problems.append(f"Signatures not measured: {len(left)}.{advice}")
         if problems:
             raise CommandError("\n".join(problems))
 
