@@ -83,6 +83,8 @@ def _add_model(packed: bundle.Model, outcome: Outcome) -> None:
 
 
 def _add_run(run: bundle.Run, outcome: Outcome) -> None:
+    if Run.objects.filter(id=run.run, sweeps__shipped=True).exists():
+        return  # What it lacks here was withdrawn, and would come back as the user's own.
     is_new, importer = not Run.objects.filter(id=run.run).exists(), Importer()
     header = run.model_dump(mode="json", exclude={"retired", "sweeps"})
     importer.add({"format": "dooly-results", "version": formats.FORMAT_VERSION, **header})
