@@ -15,7 +15,7 @@ from django.core.management.sql import emit_post_migrate_signal
 from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
 
-from tests.upgrade import RELEASED
+from tests.upgrade import left_by
 
 
 def content(database):
@@ -64,7 +64,7 @@ def restore(copy):
 def start_as_released():
     """What `manage.py migrate` did at 0d55fc3, with the migrations that it had."""
     with closing(sqlite3.connect(":memory:")) as database:
-        database.executescript(RELEASED["sql"])
+        database.executescript(left_by("0d55fc3")["sql"])
         had = database.execute("SELECT app, name FROM django_migrations").fetchall()
     MigrationExecutor(connection).migrate(had)
     emit_post_migrate_signal(verbosity=0, interactive=False, db=connection.alias)
