@@ -28,9 +28,8 @@ def cut_shipped_data(folder):
     from django.db import transaction
 
     from profiling.latency import shipped
-    from profiling.latency.configuration import Configuration
     from profiling.latency.planner import make_plan
-    from tests.latency.fixtures import write_lines
+    from tests.latency.fixtures import Configuration, write_lines
 
     (llama,) = (e for e in read_lines(shipped.DATA / "models.jsonl.xz") if e["name"] == LLAMA)
     write_lines(folder / "models.jsonl.xz", [llama | {"traces": llama["traces"][:1]}])
