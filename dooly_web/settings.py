@@ -60,7 +60,7 @@ INSTALLED_APPS = [
     "rest_framework.authtoken",
 ]
 # In this order, at every start: old results are run again on the data that gave them.
-AFTER_MIGRATING = ["simulation.comparing.keeping.keep_earlier", "profiling.latency.shipped.load"]
+AFTER_MIGRATING = ["simulation.comparing.retention.backfill", "profiling.latency.shipped.load"]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",

@@ -26,7 +26,7 @@ from simulation.staleness import fingerprint
 MOST_UNNAMED_BYTES = 256 * 2**20  # Of details, besides those of the newest comparison.
 
 
-def give_signatures_pages(configs: Iterable[Config]) -> None:
+def store_signatures(configs: Iterable[Config]) -> None:
     """A stored result links to them."""
     for config in configs:
         with suppress(CannotAnswer):
@@ -86,7 +86,7 @@ class Work(models.Model):
         """Compute, and set the fields that it changes, which are returned but not saved."""
         changes = self.compute(progress)
         changes |= {"status": self.Status.DONE, "progress": 1.0, "revision": revision()}
-        give_signatures_pages(self.configs())
+        store_signatures(self.configs())
         changes["fingerprint"] = fingerprint(configs) if (configs := self.configs()) else ""
         for name, value in changes.items():
             setattr(self, name, value)

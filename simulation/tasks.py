@@ -10,7 +10,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from dooly_web.errors import REFUSALS, describe
-from simulation.comparing.keeping import keep
+from simulation.comparing.retention import store_missing
 from simulation.models import Comparison, Details, Work
 
 KEEP_UNNAMED = timedelta(days=7)
@@ -40,7 +40,7 @@ def keep_if_named(comparison: Comparison) -> None:
     if named and named.status == Work.Status.EXPIRED:
         queue(named)
     elif named and named.status == Work.Status.DONE:
-        keep(named)
+        store_missing(named)
 
 
 @shared_task

@@ -19,7 +19,7 @@ from profiling.costs.sampling import AUTO
 from profiling.latency.models import Gpu, Trace
 from profiling.probe.samplers import SAMPLERS
 from simulation import checking, tasks
-from simulation.comparing import charts, keeping, reuse, table
+from simulation.comparing import charts, retention, reuse, table
 from simulation.comparing.columns import columns_of
 from simulation.config import Config
 from simulation.core.metrics import STATISTICS
@@ -61,7 +61,7 @@ def results(request: HttpRequest, id: UUID) -> HttpResponse:
 @require_safe
 def load(request: HttpRequest, id: UUID) -> HttpResponse:
     found = get_object_or_404(Comparison, id=id, status=Work.Status.DONE)
-    curves, warnings = keeping.load_curves(found)
+    curves, warnings = retention.load_curves(found)
     columns, slo = columns_of(found), found.parsed_spec().slo
     context = {
         "slo": str(slo),
@@ -143,7 +143,7 @@ def _results(request: HttpRequest, shown: Comparison) -> dict[str, Any]:
     return context | {
         "is_own": may_change(request, shown) and not shown.is_example,
         "is_stale": shown.data_changed,
-        "outdated": keeping.outdated(shown),
+        "outdated": retention.outdated(shown),
         "slo": str(spec.slo),
         "columns": columns,
         "ran": ran,

@@ -13,7 +13,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.viewsets import ReadOnlyModelViewSet
 
-from profiling.runner import jobs, outlook
+from profiling.runner import jobs, progress
 from profiling.runner.models import Host, HostQuerySet, Job, Task
 
 TASKS = Prefetch("tasks", Task.objects.defer("spec").select_related("assignment__host"))
@@ -61,13 +61,13 @@ class JobSerializer(serializers.ModelSerializer):
         ]  # fmt: skip
 
     def get_progress(self, job: Job) -> float:
-        return outlook.progress(job)
+        return progress.fraction_done(job)
 
     def get_time_left_s(self, job: Job) -> float | None:
-        return outlook.time_left_s(job)
+        return progress.time_left_s(job)
 
     def get_waiting_for(self, job: Job) -> str | None:
-        return outlook.waiting_for(job)
+        return progress.waiting_for(job)
 
 
 class JobDetailSerializer(JobSerializer):

@@ -82,9 +82,9 @@ def assign() -> list[tuple[Host, Order]]:
                 orders += hand_out(job, queued, every)
             except CannotAnswer as error:  # Its model or GPU has been deleted, say.
                 for task in queued:
-                    task.become(Task.Status.FAILED, error=str(error))
+                    task.set_status(Task.Status.FAILED, error=str(error))
             if any(task.status != Task.Status.QUEUED for task in queued):
-                jobs.settle(job)
+                jobs.update_status(job)
     return orders
 
 
@@ -105,7 +105,7 @@ def _trace(job: Job, queued: list[Task], every: list[Slot]) -> Iterator[tuple[Ho
             yield _order(job, slot, queued, trace=TraceOrder(**queued[0].spec))
     else:
         jobs.plan(job)
-        queued[0].become(Task.Status.REUSED)
+        queued[0].set_status(Task.Status.REUSED)
 
 
 def _measure(job: Job, queued: list[Task], every: list[Slot]) -> Iterator[tuple[Host, Order]]:
@@ -162,7 +162,7 @@ def _still_lacking(job: Job, tasks: list[Task]) -> list[Task]:
         task.spec["covered"] = reached.covered(limits)
         needed = formats.AXIS_LIMITS[task.spec["signature"]["axis"]]
         if sweeps and not reached.lacks({name: limits[name] for name in needed}):
-            task.become(Task.Status.REUSED)
+            task.set_status(Task.Status.REUSED)
     return [task for task in tasks if task.status == Task.Status.QUEUED]
 
 
@@ -184,7 +184,7 @@ def _order(
 ) -> tuple[Host, Order]:
     assignment = job.assignments.create(host=slot.host, gpu_uuid=slot.uuid, whole_host=whole_host)
     for task in tasks:
-        task.become(Task.Status.RUNNING, assignment=assignment)
+        task.set_status(Task.Status.RUNNING, assignment=assignment)
     slot.busy = True
     job.write(f"Tasks sent to the {slot.device_name} of {slot.host}: {len(tasks)}.")
     order = Order(assignment=assignment.id, session=slot.host.session, gpu=slot.uuid, **work)

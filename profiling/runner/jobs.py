@@ -89,7 +89,7 @@ def plan(job: Job) -> None:
     )
     job.engine_version = trace.engine_version
     job.write(f"Signatures to measure: {len(added)}. Reused: {len(made.accounts[0].reused)}.")
-    settle(job)
+    update_status(job)
 
 
 def _is_wanted(job: Job, operation: Operation) -> bool:
@@ -107,7 +107,7 @@ def _most_gpus(gpu: Gpu, engine: str, version: str) -> int:
     return max(counts, default=0)
 
 
-def settle(job: Job) -> None:
+def update_status(job: Job) -> None:
     """Set the job's status from its tasks."""
     statuses = list(job.tasks.values_list("status", flat=True))
     if Task.Status.RUNNING in statuses:
@@ -139,11 +139,11 @@ def release(assignment: Assignment, reason: str, *, counts: bool = True) -> None
     for task in left:
         attempts = task.attempts + in_vain
         if attempts < MOST_ATTEMPTS:
-            task.become(Task.Status.QUEUED, assignment=None, attempts=attempts)
+            task.set_status(Task.Status.QUEUED, assignment=None, attempts=attempts)
         else:
-            task.become(Task.Status.FAILED, error=f"Tried {attempts} times. {reason}")
+            task.set_status(Task.Status.FAILED, error=f"Tried {attempts} times. {reason}")
     assignment.job.write(f"{reason} Tasks that it left: {len(left)}.")
-    settle(assignment.job)
+    update_status(assignment.job)
 
 
 def cancel(job: Job) -> None:

@@ -178,7 +178,7 @@ class Task(models.Model):
     def __str__(self) -> str:
         return self.name
 
-    def become(self, status: str, **changes: Any) -> None:
+    def set_status(self, status: str, **changes: Any) -> None:
         for name, value in {"status": status, **changes}.items():
             setattr(self, name, value)
         self.save(update_fields=["status", *changes])

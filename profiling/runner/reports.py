@@ -71,10 +71,10 @@ def _result(assignment: Assignment, report: Result) -> None:
         _fail(task, f"The result from {assignment.host_name} was refused: {error}")
     else:
         if isinstance(outcome, Measured):
-            task.become(Task.Status.DONE, points=len(outcome.points))
+            task.set_status(Task.Status.DONE, points=len(outcome.points))
         else:
             _fail(task, outcome.error)
-    jobs.settle(job)
+    jobs.update_status(job)
 
 
 @transaction.atomic
@@ -93,23 +93,23 @@ def _store(task: Task, report: Result) -> Measured | Failed:
 
 
 def _fail(task: Task, error: str) -> None:
-    task.become(Task.Status.FAILED, error=printable(error)[:LONGEST_ERROR])
+    task.set_status(Task.Status.FAILED, error=printable(error)[:LONGEST_ERROR])
 
 
 def _ended(assignment: Assignment, report: Ended) -> None:
     job, reason = assignment.job, printable(report.reason)[:LONGEST_ERROR]
     if report.warning:
-        return _disturbed(assignment, report)
+        return _retire_contended(assignment, report)
     to_trace = assignment.tasks.filter(signature="", status=Task.Status.RUNNING).first()
     if to_trace and report.status in (0, 1):  # Any other status may be the machine's fault.
         _traced(to_trace, report.trace if report.status == 0 else None, reason)
         job.refresh_from_db()
-        jobs.settle(job)
+        jobs.update_status(job)
     ending = f"The probe on {assignment.host_name} ended with status {report.status}: {reason}"
     jobs.release(assignment, ending)
 
 
-def _disturbed(assignment: Assignment, report: Ended) -> None:
+def _retire_contended(assignment: Assignment, report: Ended) -> None:
     """Timings taken beside another process are too slow, so they are taken again."""
     job, cause = assignment.job, f"{assignment.host_name}: {report.warning}"
     if report.run:
@@ -133,4 +133,4 @@ def _traced(task: Task, output: str | None, reason: str) -> None:
     except CannotAnswer as error:
         _fail(task, str(error))
     else:
-        task.become(Task.Status.DONE)
+        task.set_status(Task.Status.DONE)

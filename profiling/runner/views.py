@@ -6,7 +6,7 @@ from django.shortcuts import get_object_or_404, render
 from django.views.decorators.http import require_safe
 
 from profiling.latency.models import Gpu
-from profiling.runner import outlook
+from profiling.runner import progress
 from profiling.runner.api import TASKS
 from profiling.runner.models import Assignment, Host, Job
 
@@ -24,7 +24,7 @@ def jobs(request: HttpRequest) -> HttpResponse:
         for device in host.gpus:
             device["gpu"] = known.get(device["name"])
             device["job"] = running.get((host.id, device["uuid"]))
-    rows = [(each, outlook.progress(each), outlook.waiting_for(each)) for each in shown]
+    rows = [(each, progress.fraction_done(each), progress.waiting_for(each)) for each in shown]
     return render(request, "runner/jobs.html", {"hosts": hosts, "rows": rows, "page": shown})
 
 
@@ -33,9 +33,9 @@ def job(request: HttpRequest, pk: int) -> HttpResponse:
     shown = get_object_or_404(Job.objects.prefetch_related(TASKS), pk=pk)
     context = {
         "job": shown,
-        "progress": outlook.progress(shown),
-        "time_left_s": outlook.time_left_s(shown),
-        "waiting_for": outlook.waiting_for(shown),
+        "progress": progress.fraction_done(shown),
+        "time_left_s": progress.time_left_s(shown),
+        "waiting_for": progress.waiting_for(shown),
         "points": sum(task.points for task in shown.tasks.all()),
     }
     return render(request, "runner/job.html", context)

@@ -19,7 +19,7 @@ from dooly_web.access import MayUse, OwnerMayChange, owner_of
 from profiling.costs.errors import TraceNeeded
 from simulation import checking, tasks
 from simulation.api import answers
-from simulation.comparing import keeping
+from simulation.comparing import retention
 from simulation.comparing.exports import EXPORTS
 from simulation.config import Config
 from simulation.deployment import resolve
@@ -138,7 +138,7 @@ class ComparisonViewSet(WorkViewSet):
     @action(detail=True)
     def load(self, request: Request, pk: str) -> Response:
         """Latency against load, and the highest rate that meets the SLO."""
-        curves, warnings = keeping.load_curves(self._done())
+        curves, warnings = retention.load_curves(self._done())
         return Response({"results": curves, "warnings": warnings})
 
     @extend_schema(

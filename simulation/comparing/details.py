@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from simulation.comparing.sampling import opening
+from simulation.comparing.subsets import first_requests
 from simulation.core.costs import MODES
 from simulation.predict import REQUEST_COLUMNS, Prediction, predict_deployment, with_fleet
 
@@ -30,7 +30,7 @@ def _first_steps(prediction: Prediction) -> Table:
     """Of the first replica. A log of the whole run could outgrow the memory, so this runs again."""
     workload = prediction.workload
     deployment = with_fleet(prediction.deployment, replicas=prediction.simulated_replicas)
-    start = opening(workload, deployment.config, TRACE_EFFORT)
+    start = first_requests(workload, deployment.config, TRACE_EFFORT)
     result = predict_deployment(deployment, start, log_steps=True, with_band=False).result
     if not result.step_logs:
         return {}

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from simulation.comparing import keeping
+from simulation.comparing import retention
 from simulation.comparing.columns import Column, columns_of
 from simulation.comparing.details import REQUEST_INPUTS, STEP_COUNTS, Table, unpack
 from simulation.comparing.run import PERCENTILES
@@ -46,11 +46,11 @@ def summary_csv(comparison: Comparison) -> Iterator[str]:
         steady = column.result.get("steady_metrics", {})
         row += [steady.get(key) for key in RATES]
         row += [steady.get(metric, {}).get(statistic) for metric, statistic in latencies]
-        rows.append([*map(_inert, row)])
+        rows.append([*map(_escape_formula, row)])
     return _csv(rows)
 
 
-def _inert(cell: Any) -> Any:
+def _escape_formula(cell: Any) -> Any:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if is_formula else cell
@@ -76,7 +76,7 @@ def requests_csv(comparison: Comparison) -> Iterator[str]:
 
 
 def _details(comparison: Comparison) -> list[tuple[Column, bytes | None]]:
-    return [(each, keeping.details(comparison, each.index)) for each in columns_of(comparison)]
+    return [(each, retention.details(comparison, each.index)) for each in columns_of(comparison)]
 
 
 def _times(requests: Table) -> Iterator[dict[str, float | None]]:
@@ -99,7 +99,7 @@ def results_json(comparison: Comparison) -> Iterator[str]:
     """The API's answer with the spec, what the charts draw, and `requests` in each result."""
     found = _details(comparison)
     head = comparison.as_json() | {"spec": comparison.spec}
-    head["warnings"] = [*head["warnings"], *keeping.outdated(comparison), *_not_kept(found)]
+    head["warnings"] = [*head["warnings"], *retention.outdated(comparison), *_not_kept(found)]
     head["charts"] = {
         "percentiles": PERCENTILES,
         "plots": comparison.plots,

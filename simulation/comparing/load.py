@@ -6,7 +6,7 @@ from typing import Any
 
 from profiling.costs.errors import CannotAnswer
 from profiling.latency.models import revision
-from simulation.comparing.sampling import spread
+from simulation.comparing.subsets import subsample
 from simulation.config import Config
 from simulation.core.workload import Workload
 from simulation.deployment import resolve
@@ -37,7 +37,7 @@ def _task(
     """Reads the database now, so that the task does not. It remembers what it has simulated."""
     demand = WorkloadSpec.model_validate_json(workload).demand()
     if isinstance(demand, Workload):
-        demand = spread(demand, config, SAMPLE_EFFORT, SAMPLE_FOR_A_REPLICA * config.replicas)
+        demand = subsample(demand, config, SAMPLE_EFFORT, SAMPLE_FOR_A_REPLICA * config.replicas)
     try:
         deployment = resolve(config)
         deployment.step_costs()

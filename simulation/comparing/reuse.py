@@ -20,7 +20,9 @@ class Reuse:
     reused: int
     estimated: int
     saved_gpu_seconds: float
-    lenders: list[tuple[str, int]]  # The models first profiled, with a count of signatures each.
+    profiled_for: list[
+        tuple[str, int]
+    ]  # The models first profiled, with a count of signatures each.
     configuration: Configuration
 
 
@@ -53,12 +55,12 @@ def reuse_of(column: Column) -> Reuse:
         reused=len(reused),
         estimated=sum(row["source"] == "estimated" for row in signatures),
         saved_gpu_seconds=sum(row["gpu_seconds"] or 0 for row in reused),
-        lenders=Counter(_lender(row, column) for row in reused).most_common(),
+        profiled_for=Counter(_profiled_for(row, column) for row in reused).most_common(),
         configuration=profiled_configuration(column.config.model_copy(update=backend)),
     )
 
 
-def _lender(row: dict[str, Any], column: Column) -> str:
+def _profiled_for(row: dict[str, Any], column: Column) -> str:
     """The model, and the engine if that was another."""
     config, model = column.result["config"], row["first_profiled_for"]
     engine = row.get("first_profiled_with")

@@ -7,7 +7,7 @@ from django.conf import settings
 from django.db import models
 from django.urls import reverse
 
-from simulation.models import Work, give_signatures_pages
+from simulation.models import Work, store_signatures
 from simulation.planning.answer import answer
 from simulation.planning.search import Search, alone
 from simulation.planning.spec import SelectionSpec
@@ -28,7 +28,7 @@ class Selection(Work):
         with shared(self, self.shares) if is_shared else nullcontext(alone) as sharing:
             ranking = search.run(progress, sharing)
         banded = (each for each in search.candidates if each.trial["unmeasured"])
-        give_signatures_pages(each.deployment.config for each in banded)
+        store_signatures(each.deployment.config for each in banded)
         return {"result": answer(search, ranking)}
 
     def as_json(self) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def join(selection_id: str) -> int:
                 deployment = resolve(Config.model_validate(share.config))
                 yield partial(run, share, search.bench.task(deployment))
 
-    def hand_in(_: float) -> None:
+    def save_trials(_: float) -> None:
         nonlocal done
         while finished:
             share_id, trials = finished.pop()
@@ -46,7 +46,7 @@ def join(selection_id: str) -> int:
             raise Cancelled
 
     with suppress(Cancelled):
-        run_all(tasks(), thread_count(search.num_requests), hand_in)
+        run_all(tasks(), thread_count(search.num_requests), save_trials)
     return done
 
 

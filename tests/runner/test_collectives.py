@@ -7,7 +7,7 @@ import pytest
 
 from profiling.costs.coverage import availability, coverage_of
 from profiling.costs.errors import CannotAnswer
-from profiling.runner import jobs, outlook
+from profiling.runner import jobs, progress
 from profiling.runner.host.execution import Execution
 from profiling.runner.messages import Device
 from tests.latency.fixtures import add_model
@@ -57,7 +57,7 @@ def test_a_job_whose_wide_host_has_gone_says_what_it_waits_for():
     let_a_minute_pass()
     FakeHost("small")
     assert orders() == []
-    assert outlook.waiting_for(job) == "A host with 2 H200-SXM, to measure the collectives."
+    assert progress.waiting_for(job) == "A host with 2 H200-SXM, to measure the collectives."
     with pytest.raises(CannotAnswer, match="no host online"):
         jobs.create(PARALLEL, only=["all_*"])
 

@@ -7,7 +7,7 @@ import pytest
 
 from profiling.costs.coverage import availability
 from profiling.costs.engines import SGLANG
-from profiling.runner import dispatch, jobs, outlook
+from profiling.runner import dispatch, jobs, progress
 from profiling.runner.host import machine
 from profiling.runner.host.execution import Execution
 from profiling.runner.messages import Device
@@ -38,7 +38,7 @@ def test_an_sglang_job_waits_for_a_host_with_sglang_which_traces_and_measures():
 def test_a_newer_worker_traces_and_measures_only_the_jobs_of_its_version():
     FakeHost("newer", version="0.35.0")
     usual = jobs.create(ON_H200)
-    assert "engine_version chooses" in outlook.waiting_for(usual) and not dispatch.assign()
+    assert "engine_version chooses" in progress.waiting_for(usual) and not dispatch.assign()
     newer = replace(ON_H200, engine_version="0.35.0")
     jobs.create(newer)
     [(_, order)] = dispatch.assign()

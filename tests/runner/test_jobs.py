@@ -11,7 +11,7 @@ from profiling.costs.coverage import availability
 from profiling.costs.errors import BadData
 from profiling.costs.traces import INSTALL_HINT
 from profiling.latency.models import Gpu, Run, ServedModel, Sweep
-from profiling.runner import jobs, outlook
+from profiling.runner import jobs, progress
 from tests.latency import fixtures, made_up
 from tests.runner.hosts import (
     ON_H200,
@@ -63,7 +63,7 @@ def test_signatures_are_spread_over_the_hosts_with_that_gpu_one_order_each():
     assert [len(order.plan["tasks"]) for order in orders()] == [2, 1]
     assert {task.assignment.host.name for task in job.tasks.all()} == {"a", "b"}
     assert orders() == []
-    assert outlook.waiting_for(now(later)) == "A host with H200-SXM to come free."
+    assert progress.waiting_for(now(later)) == "A host with H200-SXM to come free."
 
 
 def test_host_costs_are_measured_together_while_the_other_gpus_rest():
@@ -85,7 +85,7 @@ def test_two_jobs_never_measure_the_same_signature():
     FakeHost("b")
     second = linears()
     assert orders() == []
-    assert outlook.waiting_for(second).startswith("Another job")
+    assert progress.waiting_for(second).startswith("Another job")
     report_results(order)
     assert orders() == []
     assert_done_once(first)
@@ -126,7 +126,7 @@ def test_with_no_suitable_host_a_job_says_what_it_waits_for(host, reason):
         FakeHost("a", **host)
     job = jobs.create(ON_H200, only=["attention"])
     assert orders() == []
-    assert reason in outlook.waiting_for(job)
+    assert reason in progress.waiting_for(job)
 
 
 def test_a_message_delivered_twice_does_no_harm():
@@ -147,8 +147,8 @@ def test_a_silent_hosts_work_goes_to_another_and_its_late_results_are_dropped():
     job = linears()
     [first] = orders()
     report_results(first, 1)
-    assert 0 < outlook.progress(now(job)) < 1
-    assert outlook.time_left_s(now(job)) == 4.0
+    assert 0 < progress.fraction_done(now(job)) < 1
+    assert progress.time_left_s(now(job)) == 4.0
     let_a_minute_pass()
     FakeHost("b")
     [second] = orders()
@@ -310,7 +310,7 @@ def untraced(without_vllm):
 
 def test_a_host_traces_a_model_that_the_server_cannot(untraced):
     job = jobs.create(untraced)
-    assert "A host with vllm, to trace" in outlook.waiting_for(job)
+    assert "A host with vllm, to trace" in progress.waiting_for(job)
     FakeHost("a")
     [order] = orders()
     end(order, trace=json.dumps(made_up.trace(hidden=2048)))

@@ -11,7 +11,7 @@ from django.core.management import CommandError, call_command
 from profiling.costs.configuration import Configuration
 from profiling.costs.coverage import availability
 from profiling.latency.models import Run, ServedModel
-from profiling.runner import broker, dispatch, jobs, messages, outlook
+from profiling.runner import broker, dispatch, jobs, messages, progress
 from profiling.runner.coordinator import Coordinator
 from profiling.runner.host import machine
 from profiling.runner.host.worker import AlreadyServed, Worker
@@ -120,7 +120,7 @@ def test_a_job_waits_while_another_process_is_on_its_gpu(pair, monkeypatch):
     monkeypatch.setattr("profiling.runner.host.execution.LEAVING_S", 0)
     monkeypatch.setenv("PID", "4242")
     job = jobs.create(ON_H200, only=["linear"])
-    pair.until(lambda: job.refresh_from_db() or "pid 4242" in (outlook.waiting_for(job) or ""))
+    pair.until(lambda: job.refresh_from_db() or "pid 4242" in (progress.waiting_for(job) or ""))
     assert not dispatch.assign() and not job.tasks.exclude(status="queued", attempts=0).exists()
     monkeypatch.delenv("PID")
     for device in pair.worker.devices.values():

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from simulation.comparing.sampling import spread
+from simulation.comparing.subsets import subsample
 from simulation.config import Config
 from simulation.core.simulator import ROUTERS
 from simulation.core.workload import Workload
@@ -104,7 +104,7 @@ def test_a_winner_on_azures_code_trace_can_carry_it(api, shared):
 def test_a_sample_of_a_long_trace_comes_from_all_of_it_at_its_rate():
     arrival_s = np.arange(3200.0)[::-1] / 4
     trace = Workload(input_tokens=1 + arrival_s * 4, output_tokens=[1] * 3200, arrival_s=arrival_s)
-    sample = spread(trace, Config(model=WIDE, gpu="H100-SXM"), most_effort=1, fewest=320)
+    sample = subsample(trace, Config(model=WIDE, gpu="H100-SXM"), most_effort=1, fewest=320)
     in_order = sample.input_tokens[np.argsort(sample.arrival_s)]
     assert in_order.tolist() == [200 * part + n for part in range(16) for n in range(1, 21)]
     assert 319 / np.ptp(sample.arrival_s) == pytest.approx(4, rel=0.01)

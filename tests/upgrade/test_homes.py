@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from simulation.comparing.exports import NOT_KEPT
-from simulation.comparing.keeping import ONE_BATCH
+from simulation.comparing.retention import ONE_BATCH
 from simulation.specs import ComparisonSpec
 from tests.serving import Server
 from tests.upgrade import left_by

@@ -9,7 +9,7 @@ from django.utils import timezone
 from dooly_web.command import prepare_database
 from simulation import tasks
 from simulation.comparing.exports import EXPORTS
-from simulation.comparing.keeping import NEWER_CURVES
+from simulation.comparing.retention import NEWER_CURVES
 from simulation.models import Comparison, Details
 from simulation.workloads.models import Upload
 from tests.latency import fixtures

@@ -77,21 +77,23 @@ def _off_curve(pool: Pool, points: Sequence[Measurement], gpu: Gpu) -> Iterator[
             yield _outside(ms, fitted, fitted, MOST_FROM_FIT * _tolerance(pool))
         return
     # The curve runs through every point, and may be a staircase, so the neighbours are the test.
-    sound = {kind: _sound(*model.branch(kind)) for kind in {True, model.alignment == 1}}
+    inliers = {
+        kind: _without_outliers(*model.branch(kind)) for kind in {True, model.alignment == 1}
+    }
     for point in points:
-        own = sound[point.at[axis] % model.alignment == 0]
+        own = inliers[point.at[axis] % model.alignment == 0]
         yield _from_neighbours(point.at[axis], point.median_ms, own) > MOST_FROM_NEIGHBOURS
 
 
-def _sound(sizes: Floats, times: Floats) -> dict[float, float]:
+def _without_outliers(sizes: Floats, times: Floats) -> dict[float, float]:
     """The worst are set aside first, or a spike would make its neighbours look wrong too."""
-    sound = dict(zip(sizes, times, strict=True))
-    while len(sound) > 2:
-        worst = max(sound, key=lambda size: _from_neighbours(size, sound[size], sound))
-        if _from_neighbours(worst, sound[worst], sound) <= MOST_FROM_NEIGHBOURS:
+    inliers = dict(zip(sizes, times, strict=True))
+    while len(inliers) > 2:
+        worst = max(inliers, key=lambda size: _from_neighbours(size, inliers[size], inliers))
+        if _from_neighbours(worst, inliers[worst], inliers) <= MOST_FROM_NEIGHBOURS:
             break
-        del sound[worst]
-    return sound
+        del inliers[worst]
+    return inliers
 
 
 def _from_neighbours(size: float, ms: float, curve: dict[float, float]) -> float:

@@ -39,7 +39,7 @@ class Execution:
         self.order, self.device, self.timing_lock, self.report = order, device, timing_lock, report
         self.process: subprocess.Popen[str] | None = None
         self.stopped = False
-        self.last_words = ""
+        self.last_log_line = ""
         self.run_id: str | None = None
         self.log_numbers = count(1)
 
@@ -50,11 +50,11 @@ class Execution:
         try:
             status, output = self.run_probe()
         except OSError as error:
-            status, output, self.last_words = NOT_STARTED, None, str(error)
+            status, output, self.last_log_line = NOT_STARTED, None, str(error)
         return Ended(
             assignment=self.order.assignment,
             status=status,
-            reason=self.last_words,
+            reason=self.last_log_line,
             trace=output,
             warning=self.other_use() if measures else None,
             run=self.run_id,
@@ -137,8 +137,8 @@ class Execution:
     def read_log(self, lines: IO[str]) -> None:
         for line in lines:
             if line.strip():
-                self.last_words = line.strip()[:LONGEST_LOG_LINE]
-                self.log(self.last_words)
+                self.last_log_line = line.strip()[:LONGEST_LOG_LINE]
+                self.log(self.last_log_line)
 
     def log(self, text: str) -> None:
         number = next(self.log_numbers)

@@ -98,11 +98,11 @@ class Worker:
         device.assignment = order.assignment
         lock, every = self.lock_path(device, "timing"), list(self.devices.values())
         execution = Execution(order, device, lock, self.outbox.put, every)
-        thread = threading.Thread(target=self.carry_out, args=(execution,), daemon=True)
+        thread = threading.Thread(target=self.execute, args=(execution,), daemon=True)
         self.executions[device.uuid] = execution, thread
         thread.start()
 
-    def carry_out(self, execution: Execution) -> None:
+    def execute(self, execution: Execution) -> None:
         device, plan = execution.device, execution.order.plan or {}
         work = f"Signatures to measure: {len(plan.get('tasks', []))}" if plan else "Tracing a model"
         self.say(f"{device.name}: {work}.")

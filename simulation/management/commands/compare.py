@@ -6,12 +6,12 @@ from django.core.management import CommandError
 
 from simulation.comparing import table
 from simulation.comparing.columns import columns_of
-from simulation.management.asking import Answer, AskingCommand
+from simulation.management.query import Answer, QueryCommand
 from simulation.models import Comparison
 from simulation.specs import ComparisonSpec
 
 
-class Command(AskingCommand):
+class Command(QueryCommand):
     help = "Predict several configurations under one workload."
     route, work, spec = "comparisons", Comparison, ComparisonSpec
 

@@ -51,7 +51,7 @@ class Command(DatabaseCommand):
         reverse("home")  # Imports every view.
         start_embedded_worker()
         queue_unfinished()
-        threading.Thread(target=look_after, name="chores", daemon=True).start()
+        threading.Thread(target=housekeeping, name="housekeeping", daemon=True).start()
         queue_untraced()
         coordinator.start()
         gc.freeze()  # The compiler's objects would slow every later collection.
@@ -74,7 +74,7 @@ class Command(DatabaseCommand):
         self.stdout.flush()
 
 
-def look_after() -> None:
+def housekeeping() -> None:
     """Tidy the database every hour."""
     while True:
         try:

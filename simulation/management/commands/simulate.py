@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from simulation.core.metrics import STATISTICS
-from simulation.management.asking import Answer, AskingCommand
+from simulation.management.query import Answer, QueryCommand
 from simulation.models import Simulation
 from simulation.slo import METRICS, Metrics, figure
 from simulation.specs import SimulationSpec
 
 
-class Command(AskingCommand):
+class Command(QueryCommand):
     help = "Predict the latencies of one configuration."
     route, work, spec = "simulations", Simulation, SimulationSpec
 

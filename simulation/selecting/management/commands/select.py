@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from simulation.management.asking import Answer, AskingCommand
+from simulation.management.query import Answer, QueryCommand
 from simulation.planning import verdict
 from simulation.planning.spec import SelectionSpec
 from simulation.selecting.labels import Labels
@@ -14,7 +14,7 @@ MOST_SHOWN = 10
 TITLES = {"best": "Best", "cheapest_safe": "Cheapest safe", "nearest_miss": "Nearest miss"}
 
 
-class Command(AskingCommand):
+class Command(QueryCommand):
     help = "Find the best configuration for an SLO."
     route, work, spec = "selections", Selection, SelectionSpec
 

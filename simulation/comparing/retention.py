@@ -78,7 +78,7 @@ def load_curves(comparison: Comparison) -> tuple[list[Any], list[str]]:
     return curves, []
 
 
-def keep(comparison: Comparison) -> None:
+def store_missing(comparison: Comparison) -> None:
     """Store what a finished comparison lacks, as far as it can still be had."""
     results = (comparison.result or {})["results"]
     stored = set(comparison.details.exclude(data=None).values_list("index", flat=True))
@@ -91,7 +91,7 @@ def keep(comparison: Comparison) -> None:
             comparison.details.update_or_create(index=index, defaults={"data": found.get(index)})
 
 
-def keep_earlier() -> None:
+def backfill() -> None:
     """Complete named comparisons that have no details, before an upgrade replaces their data."""
     named = Comparison.objects.filter(status=Work.Status.DONE, details=None).exclude(name="")
     for key in list(named.values_list("id", flat=True)):
@@ -99,7 +99,7 @@ def keep_earlier() -> None:
         note = f"Storing the requests of the saved comparison {comparison.name!r}, once."
         print(note, file=sys.stderr)
         try:
-            keep(comparison)
+            store_missing(comparison)
         except Exception:  # It is left as it was, and must not stop every start.
             logger.exception("Comparison %s could not be run again", key)
             Details.objects.get_or_create(comparison=comparison, index=0)

@@ -9,14 +9,14 @@ from simulation.predict import effort
 STRETCHES = 16
 
 
-def opening(workload: Workload, config: Config, most_effort: int) -> Workload:
+def first_requests(workload: Workload, config: Config, most_effort: int) -> Workload:
     """The first requests, within the limit, and at least one."""
     order = np.argsort(workload.arrival_s, kind="stable")
     affordable = np.searchsorted(np.cumsum(effort(config, workload)[order]), most_effort, "right")
     return workload.subset(order[: max(affordable, 1)])
 
 
-def spread(workload: Workload, config: Config, most_effort: int, fewest: int) -> Workload:
+def subsample(workload: Workload, config: Config, most_effort: int, fewest: int) -> Workload:
     """Stretches from all through it, end to end, at its own mean rate. A short one stays whole."""
     size = max(int(len(workload) * most_effort / effort(config, workload).sum()), fewest)
     if size >= len(workload):

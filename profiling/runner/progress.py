@@ -23,7 +23,7 @@ def _sum(weights: Sequence[tuple[Task, float]], *statuses: str) -> float:
     return sum(weight for task, weight in weights if task.status in statuses)
 
 
-def progress(job: Job) -> float:
+def fraction_done(job: Job) -> float:
     if job.status == Job.Status.DONE:
         return 1.0
     weights = _weights(job)

@@ -20,7 +20,7 @@ POLL_S = 0.5
 TIMEOUT = httpx.Timeout(600, connect=10)  # Small work is done within the request.
 
 
-class AskingCommand(DatabaseCommand):
+class QueryCommand(DatabaseCommand):
     route: str  # Under /api/v1/.
     work: type[Work]
     spec: Any  # The class of its body, which has an `slo`.
@@ -42,13 +42,13 @@ class AskingCommand(DatabaseCommand):
     def handle(self, *, spec: str, server: str | None, **options: Any) -> None:
         body = read_json(spec)
         parsed = self.spec.model_validate(body)
-        answer = self._work_out(parsed) if server is None else ask(server, self.route, body)
+        answer = self._compute(parsed) if server is None else ask(server, self.route, body)
         text = json.dumps(answer) if options["json"] else "\n".join(self.report(answer, parsed))
         self.stdout.write(text)
         if missed := self.missed(answer, parsed):
             raise CommandError(f"{missed} {parsed.slo}.", returncode=SLO_MISSED)
 
-    def _work_out(self, spec: Any) -> Answer:
+    def _compute(self, spec: Any) -> Answer:
         work = self.work(spec=spec.as_json())
         work.finish()
         return {key: value for key, value in work.as_json().items() if key != "url"}  # Not stored.
