@@ -7,6 +7,7 @@ from celery import Celery
 app = Celery("dooly")
 app.config_from_object("django.conf:settings", namespace="CELERY")
 app.autodiscover_tasks()
+app.set_default()  # For every thread.
 
 
 def start_embedded_worker() -> None:

@@ -1,4 +1,4 @@
-"""The base of every command that needs the database."""
+"""The base of every command."""
 
 import json
 import sys
@@ -51,6 +51,10 @@ class DatabaseCommand(BaseCommand):
             return super().execute(*args, **options)
         except REFUSALS as error:
             raise CommandError(describe(error)["detail"]) from error
+
+    def say(self, message: str) -> None:
+        self.stdout.write(message)
+        self.stdout.flush()
 
 
 def read_json(path: str) -> Any:

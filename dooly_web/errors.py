@@ -12,6 +12,11 @@ from simulation.inputs import MOST_CAUSES, BadInput, Cause, causes_of, detail_of
 
 # The exceptions whose messages are written for users.
 REFUSALS = (BadInput, BadData, CannotAnswer, pydantic.ValidationError)
+FAILURE = "Dooly failed. The server's log has the cause."
+
+
+class Conflict(APIException):
+    status_code = 409
 
 
 class Error(TypedDict):
@@ -45,3 +50,13 @@ def _nested_causes(detail: Any, path: list[Any]) -> Iterator[Cause]:
             yield from _nested_causes(inner, path if isinstance(inner, str) else [*path, index])
     else:
         yield {"field": ".".join(map(str, path)) or None, "message": str(detail)}
+
+
+def add_to_schema(result: dict[str, Any], **_: Any) -> dict[str, Any]:
+    """A hook of the OpenAPI schema: any route may answer with an error."""
+    content = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
+    refusal = {"description": "The request was refused.", "content": content}
+    for operations in result["paths"].values():
+        for operation in operations.values():
+            operation["responses"].setdefault("4XX", refusal)
+    return result

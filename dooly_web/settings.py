@@ -134,7 +134,7 @@ SPECTACULAR_SETTINGS = {
     "VERSION": "1",
     "COMPONENT_SPLIT_REQUEST": True,
     "OAS_VERSION": "3.1.0",
-    "POSTPROCESSING_HOOKS": ["dooly_web.schema.add_errors"],
+    "POSTPROCESSING_HOOKS": ["dooly_web.errors.add_to_schema"],
     "SERVE_INCLUDE_SCHEMA": False,
     "SERVE_PERMISSIONS": ["dooly_web.access.MayUse"],
     "SWAGGER_UI_DIST": "SIDECAR",

@@ -5,7 +5,7 @@ from django.contrib.auth.views import LoginView, LogoutView
 from django.urls import include, path
 from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitView
 
-from dooly_web import views
+from dooly_web import celery, views  # noqa: F401 (or a view's task goes to Celery's default broker)
 
 handler400 = views.bad_request
 handler403 = views.forbidden

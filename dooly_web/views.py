@@ -11,7 +11,7 @@ from rest_framework import views
 from rest_framework.exceptions import UnsupportedMediaType
 from rest_framework.response import Response
 
-from dooly_web.errors import REFUSALS, describe
+from dooly_web.errors import FAILURE, REFUSALS, describe
 from dooly_web.server import too_large
 
 
@@ -66,4 +66,4 @@ def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
 
 
 def server_error(request: HttpRequest) -> HttpResponse:
-    return error_response(request, "Dooly failed. The server's log has the cause.", 500)
+    return error_response(request, FAILURE, 500)

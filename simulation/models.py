@@ -88,8 +88,7 @@ class Work(models.Model):
         changes |= {"status": self.Status.DONE, "progress": 1.0, "revision": revision()}
         store_signatures(self.configs())
         changes["fingerprint"] = fingerprint(configs) if (configs := self.configs()) else ""
-        for name, value in changes.items():
-            setattr(self, name, value)
+        vars(self).update(changes)
         return changes
 
     def save_parts(self) -> None:

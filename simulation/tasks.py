@@ -9,7 +9,7 @@ from django.apps import apps
 from django.db import transaction
 from django.utils import timezone
 
-from dooly_web.errors import REFUSALS, describe
+from dooly_web.errors import FAILURE, REFUSALS, describe
 from simulation.comparing.retention import store_missing
 from simulation.models import Comparison, Details, Work
 
@@ -73,23 +73,21 @@ def run_queued(label: str, work_id: str) -> None:
         running.update(status=Work.Status.FAILED, error=describe(error))
     except Exception:
         logger.exception("%s %s failed", label, work_id)
-        failure = describe("Dooly failed. The server's log has the cause.")
-        running.update(status=Work.Status.FAILED, error=failure)
+        running.update(status=Work.Status.FAILED, error=describe(FAILURE))
 
 
 def queue_unfinished() -> None:
     """Start again what was queued or running when the server last stopped."""
-    for model in apps.get_models():
-        if issubclass(model, Work):
-            for work in model.objects.filter(status__in=Work.UNFINISHED).order_by("created"):
-                queue(work)
+    for model in Work.__subclasses__():
+        for work in model.objects.filter(status__in=Work.UNFINISHED).order_by("created"):
+            queue(work)
 
 
 def clean_up() -> None:
     """Drop old results. A comparison keeps its spec, so its link still works by running again."""
     old = {"created__lt": timezone.now() - KEEP_UNNAMED}
-    for model in apps.get_models():
-        if issubclass(model, Work) and model is not Comparison:
+    for model in Work.__subclasses__():
+        if model is not Comparison:
             model.objects.filter(**old).exclude(status__in=Work.UNFINISHED).only("id").delete()
     unnamed = Comparison.objects.filter(**old, name="", status=Work.Status.DONE)
     unnamed.update(status=Work.Status.EXPIRED, progress=0, result=None, plots=None, load=None)

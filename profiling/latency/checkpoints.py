@@ -6,14 +6,17 @@ Only these files are ever read, and nothing that they name is run.
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from profiling.costs import quantization
+from pydantic import Field
+
+from profiling.costs import formats, quantization
 from profiling.costs.errors import BadData
-from profiling.latency import generation_configs, hub
+from profiling.latency import hub
 
 Json = dict[str, Any]
 Files = dict[str, Json]  # By name, without ".json".
+Number = Annotated[float, Field(strict=True)]
 
 MAX_BYTES = 2**20
 MAX_LAYERS = 1000
@@ -33,10 +36,32 @@ def _check_config(config: Any) -> Json:
     return config
 
 
+class _Sampling(formats.Record):
+    """What both engines take from a generation_config.json, within the bounds that they accept.
+
+    Neither reads `do_sample`.
+    """
+
+    temperature: Number = Field(default=1, ge=0)
+    top_p: Number = Field(default=1, gt=0, le=1)
+    top_k: Number = Field(default=0, ge=-1, lt=2**31, multiple_of=1)
+    min_p: Number = Field(default=0, ge=0, le=1)
+    repetition_penalty: Number = Field(default=1, gt=0)
+
+
+def _check_generation_config(given: Any) -> Json:
+    """Without its nulls, which the engines pass over."""
+    if not isinstance(given, dict):
+        raise BadData("A generation_config.json is a JSON object.")
+    kept = {key: value for key, value in given.items() if value is not None}
+    taken = formats.parse(_Sampling, kept)
+    return kept | ({"top_k": int(taken.top_k)} if "top_k" in kept else {})
+
+
 _CHECKS: Mapping[str, Callable[[Any], Json]] = {
     "config": _check_config,
     "hf_quant_config": quantization.check_file,
-    "generation_config": generation_configs.check,
+    "generation_config": _check_generation_config,
 }
 KINDS = tuple(_CHECKS)
 

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from django.db import transaction
@@ -25,10 +24,6 @@ def check_name(name: str) -> None:
         raise BadData(
             "A model's name is NAME or ORG/NAME, of at most 200 letters, digits, '-', '_' and '.'."
         )
-
-
-def read_config(path: Path) -> Json:
-    return checkpoints.read_file("config", path)
 
 
 def add_model(

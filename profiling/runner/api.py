@@ -7,12 +7,12 @@ from django.db.models import Prefetch, QuerySet
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.decorators import action
-from rest_framework.exceptions import APIException
 from rest_framework.permissions import BasePermission
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.viewsets import ReadOnlyModelViewSet
 
+from dooly_web.errors import Conflict
 from profiling.runner import jobs, progress
 from profiling.runner.models import Host, HostQuerySet, Job, Task
 
@@ -97,25 +97,17 @@ class HostViewSet(ReadOnlyModelViewSet):
 
 
 class JobFilter(django_filters.FilterSet):
-    model = django_filters.CharFilter(method="has_setting")
-    gpu = django_filters.CharFilter(method="has_setting")
+    model = django_filters.CharFilter("config__model")
+    gpu = django_filters.CharFilter("config__gpu")
 
     class Meta:
         model = Job
         fields = ["status"]
 
-    def has_setting(self, rows: QuerySet[Job], name: str, value: str) -> QuerySet[Job]:
-        return rows.filter(**{f"config__{name}": value})
-
 
 class MayChangeJobs(BasePermission):
     def has_permission(self, request: Request, view: Any) -> bool:
         return request.user.has_perm("runner.change_job")
-
-
-class NotRetryable(APIException):
-    status_code = 409
-    default_detail = "Only a failed or cancelled job can be retried."
 
 
 class JobViewSet(ReadOnlyModelViewSet):
@@ -144,5 +136,5 @@ class JobViewSet(ReadOnlyModelViewSet):
     def retry(self, request: Request, pk: str) -> Response:
         """Queue again what a failed or cancelled job still lacks."""
         if not jobs.retry(self.get_object()):
-            raise NotRetryable
+            raise Conflict("Only a failed or cancelled job can be retried.")
         return self.retrieve(request)

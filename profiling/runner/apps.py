@@ -5,7 +5,6 @@ from django.db.models.signals import post_migrate
 class RunnerConfig(AppConfig):
     name = "profiling.runner"
     verbose_name = "Profiling"
-    default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
         from profiling.runner.groups import create_groups

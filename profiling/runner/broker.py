@@ -8,7 +8,9 @@ from typing import Any
 
 from celery import Celery
 from django.conf import settings
-from kombu import Connection, Exchange, Queue
+from django.core.management import CommandError
+from kombu import Exchange, Queue
+from kombu.exceptions import OperationalError
 from kombu.transport import filesystem
 from kombu.utils.json import dumps
 
@@ -68,6 +70,19 @@ def celery_app() -> Celery:
     return app
 
 
-def describe(connection: Connection) -> str:
-    """Where the broker is, without its password."""
-    return str(connection.as_uri() if settings.HOST_BROKER_URL else settings.DOOLY_HOME / "broker")
+def check(app: Celery) -> str:
+    """Returns where the broker is, without its password, if it answers."""
+    with app.connection_for_write() as connection:
+        where = connection.as_uri() if settings.HOST_BROKER_URL else settings.DOOLY_HOME / "broker"
+        try:
+            connection.ensure_connection(max_retries=0)
+        except OperationalError as error:
+            raise CommandError(f"Cannot reach the broker at {where}: {error}") from None
+    return str(where)
+
+
+def consume(app: Celery, queue: str) -> None:
+    """Run its tasks one at a time, until it is interrupted."""
+    app.set_current()
+    alone = dict.fromkeys(("without_gossip", "without_heartbeat", "without_mingle"), True)
+    app.WorkController(pool="solo", concurrency=1, queues=[queue], **alone).start()

@@ -132,7 +132,9 @@ def _measure(job: Job, queued: list[Task], every: list[Slot]) -> Iterator[tuple[
                 each.busy = True
         if share:
             ready = [task for task in ready if task not in share]
-            yield _order(job, slot, share, whole_host=whole, plan=_plan(job, gpu, model, share))
+            plan = planner.Plan(gpu.record, job.config["engine"], job.engine_version).as_json()
+            plan |= {"models": {model.name: model.config}, "tasks": [task.spec for task in share]}
+            yield _order(job, slot, share, whole_host=whole, plan=plan)
 
 
 def _takes_host(task: Task) -> bool:
@@ -164,19 +166,6 @@ def _still_lacking(job: Job, tasks: list[Task]) -> list[Task]:
         if sweeps and not reached.lacks({name: limits[name] for name in needed}):
             task.set_status(Task.Status.REUSED)
     return [task for task in tasks if task.status == Task.Status.QUEUED]
-
-
-def _plan(job: Job, gpu: Gpu, model: ServedModel, tasks: list[Task]) -> dict[str, Any]:
-    return {
-        "format": "dooly-plan",
-        "version": formats.FORMAT_VERSION,
-        "gpu": gpu.name,
-        "device_names": gpu.device_names,
-        "engine": job.config["engine"],
-        "engine_version": job.engine_version,
-        "models": {model.name: model.config},
-        "tasks": [task.spec for task in tasks],
-    }
 
 
 def _order(

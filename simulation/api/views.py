@@ -10,12 +10,13 @@ from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_view
 from rest_framework import mixins, serializers
 from rest_framework.decorators import action, api_view, permission_classes
-from rest_framework.exceptions import APIException, PermissionDenied
+from rest_framework.exceptions import PermissionDenied
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.viewsets import GenericViewSet
 
 from dooly_web.access import MayUse, OwnerMayChange, owner_of
+from dooly_web.errors import Conflict
 from profiling.costs.errors import TraceNeeded
 from simulation import checking, tasks
 from simulation.api import answers
@@ -26,11 +27,6 @@ from simulation.deployment import resolve
 from simulation.models import Comparison, Simulation, Work
 from simulation.predict import is_quick
 from simulation.specs import ComparisonSpec, Renaming, SimulationSpec
-
-
-class NotDone(APIException):
-    status_code = 409
-    default_detail = "This has no result yet."
 
 
 class WorkSummarySerializer(serializers.Serializer):
@@ -164,7 +160,7 @@ class ComparisonViewSet(WorkViewSet):
     def _done(self) -> Comparison:
         comparison = self.get_object()
         if comparison.status != Work.Status.DONE:
-            raise NotDone
+            raise Conflict("This has no result yet.")
         return comparison
 
 

@@ -20,9 +20,7 @@ class Reuse:
     reused: int
     estimated: int
     saved_gpu_seconds: float
-    profiled_for: list[
-        tuple[str, int]
-    ]  # The models first profiled, with a count of signatures each.
+    profiled_for: list[tuple[str, int]]  # Each model, with a count of signatures.
     configuration: Configuration
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
+from django.utils.text import get_text_list
+
 from profiling.costs.engines import release
 from profiling.probe.samplers import GREEDY
 from simulation.comparing.columns import Column
@@ -244,5 +246,4 @@ def assumptions(ran: Sequence[Column]) -> list[str]:
 
 
 def _letters(columns: Sequence[Column]) -> str:
-    *rest, last = (column.letter for column in columns)
-    return f"{', '.join(rest)} and {last}" if rest else last
+    return str(get_text_list([column.letter for column in columns], "and"))

@@ -13,7 +13,7 @@ from rest_framework.test import APIClient
 
 from profiling.costs.coverage import availability
 from profiling.costs.errors import CannotAnswer, TraceNeeded
-from profiling.latency import model_configs, tasks, tracing
+from profiling.latency import checkpoints, tasks, tracing
 from profiling.latency.models import ServedModel
 from simulation.costing import costing_for
 
@@ -207,7 +207,7 @@ def test_the_engines_refusal_is_remembered_but_a_killed_trace_is_not(tiny, fake_
 def test_every_real_config_passes_the_first_check(shared):
     paths = list((shared / "models").glob("*.json"))
     assert paths
-    assert all(model_configs.read_config(path)["model_type"] for path in paths)
+    assert all(checkpoints.read_file("config", path)["model_type"] for path in paths)
 
 
 def test_a_trace_ends_with_the_process_that_started_it_and_is_not_called_failed():
@@ -215,7 +215,7 @@ def test_a_trace_ends_with_the_process_that_started_it_and_is_not_called_failed(
 import atexit, sys, threading, time
 atexit.register(time.sleep, 0.5)  # Runs last, and gives the thread time to carry on.
 import django; django.setup()
-from profiling.latency import tracing
+from profiling.latency import checkpoints, tracing
 from profiling.costs.configuration import Configuration
 from profiling.latency.models import ServedModel
 import subprocess

@@ -14,7 +14,7 @@ from profiling.latency.models import Run, ServedModel
 from profiling.runner import broker, dispatch, jobs, messages, progress
 from profiling.runner.coordinator import Coordinator
 from profiling.runner.host import machine
-from profiling.runner.host.worker import AlreadyServed, Worker
+from profiling.runner.host.worker import Worker
 from profiling.runner.models import Host
 from tests.runner.hosts import ON_H200
 from tests.services import free_port, until
@@ -177,7 +177,7 @@ def test_a_gpu_has_one_worker(monkeypatch):
     first, refusals = Worker("first", print), []
 
     def start_second(**_):
-        with pytest.raises(AlreadyServed, match="already has the NVIDIA H200") as refusal:
+        with pytest.raises(CommandError, match="already has the NVIDIA H200") as refusal:
             Worker("second", print).run()
         refusals.append(refusal)
         return threading.Thread()

@@ -1,5 +1,6 @@
 """The curator's pages. Nothing here edits a row: each change goes through `changes`."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -100,9 +101,7 @@ class SignatureAdmin(ReadOnlyAdmin):
         if request.method == "POST":
             if not request.user.has_perm("latency.change_measurement"):
                 raise PermissionDenied
-            ids = [
-                key for key in request.POST.getlist("point") if key.isdecimal() and key[18:] == ""
-            ]
+            ids = [key for key in request.POST.getlist("point") if re.fullmatch(r"\d{1,18}", key)]
             points = Measurement.objects.filter(sweep__signature=signature, id__in=ids)
             curate(request, changes.set_excluded, points, "restore" not in request.POST)
             return redirect(request.path)

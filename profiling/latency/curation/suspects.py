@@ -14,13 +14,6 @@ from profiling.costs.regression import Floats
 from profiling.costs.snapshot import Pool, Snapshot
 from profiling.latency.models import Measurement
 
-NOISY, OFF_CURVE, TOO_FAST, AT_ODDS = FLAGS = (
-    "noisy",
-    "off the curve",
-    "faster than the hardware",
-    "at odds with another run",
-)
-
 MOST_SPREAD = 0.25  # Between the quartiles, as a share of the median.
 MOST_FROM_NEIGHBOURS = 1.3
 MOST_FROM_FIT = 1.5
@@ -44,7 +37,7 @@ def flags(snapshot: Snapshot, pool: Pool) -> dict[int, list[str]]:
         )
         found = defaultdict(list)
         gpu = pool.sweeps[0].run.gpu
-        for flag, test in zip(FLAGS, (_noisy, _off_curve, _too_fast, _at_odds), strict=True):
+        for flag, test in FLAGS.items():
             for point, flagged in zip(points, test(pool, points, gpu), strict=True):
                 if flagged:
                     found[point.id].append(flag)
@@ -77,11 +70,9 @@ def _off_curve(pool: Pool, points: Sequence[Measurement], gpu: Gpu) -> Iterator[
             yield _outside(ms, fitted, fitted, MOST_FROM_FIT * _tolerance(pool))
         return
     # The curve runs through every point, and may be a staircase, so the neighbours are the test.
-    inliers = {
-        kind: _without_outliers(*model.branch(kind)) for kind in {True, model.alignment == 1}
-    }
+    curves = {kind: _without_outliers(*model.branch(kind)) for kind in {True, model.alignment == 1}}
     for point in points:
-        own = inliers[point.at[axis] % model.alignment == 0]
+        own = curves[point.at[axis] % model.alignment == 0]
         yield _from_neighbours(point.at[axis], point.median_ms, own) > MOST_FROM_NEIGHBOURS
 
 
@@ -127,3 +118,11 @@ def _at_odds(pool: Pool, points: Sequence[Measurement], gpu: Gpu) -> Iterator[bo
         others = [p.median_ms for p in same[place] if runs[p.sweep_id] != runs[point.sweep_id]]
         usual = median(others) if others else point.median_ms
         yield _outside(point.median_ms, usual, usual, MOST_BETWEEN_RUNS * _tolerance(pool))
+
+
+FLAGS = {
+    "noisy": _noisy,
+    "off the curve": _off_curve,
+    "faster than the hardware": _too_fast,
+    "at odds with another run": _at_odds,
+}

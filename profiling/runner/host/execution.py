@@ -2,18 +2,16 @@
 
 import json
 import os
-import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
 from itertools import count
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import IO
 
 from profiling.costs.collectives import gpus_needed
-from profiling.latency import tracing
-from profiling.probe import engines
+from profiling.runner import probe_process
 from profiling.runner.host import machine
 from profiling.runner.messages import Device, Ended, Log, Order, Report, Result
 
@@ -37,7 +35,7 @@ class Execution:
         alike = [each for each in neighbours if each.name == device.name and each is not device]
         self.devices = [device, *sorted(alike, key=lambda each: bool(each.warning))][:needed]
         self.order, self.device, self.timing_lock, self.report = order, device, timing_lock, report
-        self.process: subprocess.Popen[str] | None = None
+        self.process: Popen[str] | None = None
         self.stopped = False
         self.last_log_line = ""
         self.run_id: str | None = None
@@ -74,12 +72,8 @@ class Execution:
 
     def stop(self) -> None:
         self.stopped = True
-        if process := self.process:
-            process.terminate()
-            try:
-                process.wait(10)
-            except subprocess.TimeoutExpired:
-                process.kill()
+        if self.process:
+            probe_process.stop(self.process)
 
     def run_probe(self) -> tuple[int, str | None]:
         trace = self.order.trace
@@ -89,35 +83,20 @@ class Execution:
         env = {"DOOLY_GPU_LOCK": str(self.timing_lock), **os.environ}
         env |= {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         env.pop("CELERY_BROKER_URL", None)
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "config.json" if trace else "plan.json")
-            path.write_text(json.dumps(trace.config if trace else self.order.plan))
-            if trace:
-                command = tracing.trace_command(path, trace.model_dump())
-            else:
-                engine = str((self.order.plan or {}).get("engine"))
-                command = [*engines.probe_command(engine), "run", str(path)]
-            pipe = subprocess.PIPE
-            with subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=pipe,
-                stderr=pipe,
-                text=True,
-                errors="replace",
-                env=env,
-                start_new_session=True,  # Ctrl-C is for the worker, which then stops it.
-            ) as process:
-                self.process = process
-                if self.stopped:
-                    process.terminate()
-                assert process.stdout
-                reader = threading.Thread(target=self.read_log, args=(process.stderr,), daemon=True)
-                reader.start()
-                output = process.stdout.read() if trace else None
-                if not trace:
-                    self.read_results(process.stdout)
-                reader.join()
+        work = trace.model_dump() if trace else self.order.plan or {}
+        # In a session of its own: Ctrl-C is for the worker, which then stops it.
+        options = {"stderr": PIPE, "env": env, "start_new_session": True}
+        with probe_process.started(work, bool(trace), **options) as process:
+            self.process = process
+            if self.stopped:
+                process.terminate()
+            assert process.stdout
+            reader = threading.Thread(target=self.read_log, args=(process.stderr,), daemon=True)
+            reader.start()
+            output = process.stdout.read() if trace else None
+            if not trace:
+                self.read_results(process.stdout)
+            reader.join()
         return process.returncode, output
 
     def read_results(self, lines: IO[str]) -> None:

@@ -1,5 +1,6 @@
 """What this machine has: its GPUs, who else is using them, its engines and its backends."""
 
+import csv
 import os
 import shutil
 import subprocess
@@ -24,7 +25,7 @@ def _query(option: str) -> list[list[str]]:
         raise DriverError(f"nvidia-smi failed: {error}") from None
     if done.returncode:
         raise DriverError(f"nvidia-smi failed: {(done.stdout + done.stderr).strip()[:300]}")
-    return [[cell.strip() for cell in row.split(",")] for row in done.stdout.splitlines() if row]
+    return [row for row in csv.reader(done.stdout.splitlines(), skipinitialspace=True) if row]
 
 
 def _number(cell: str) -> int:

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from django.core.files import locks
+from django.core.management import CommandError
 from pydantic import ValidationError
 
 from profiling.costs.formats import digest
@@ -24,10 +25,6 @@ from profiling.runner.messages import Device, Heartbeat, Order
 WATCH_S = 10.0
 
 logger = logging.getLogger(__name__)
-
-
-class AlreadyServed(Exception):
-    """Another worker on this machine has that GPU."""
 
 
 class Worker:
@@ -50,9 +47,8 @@ class Worker:
         self.outbox = Outbox(self.app, self.heartbeat)
 
     def heartbeat(self) -> Heartbeat:
-        return self.about.model_copy(
-            update={"gpus": [*map(Device.model_copy, self.devices.values())]}
-        )
+        gpus = [device.model_copy() for device in self.devices.values()]
+        return self.about.model_copy(update={"gpus": gpus})
 
     def run(self) -> None:
         """Take orders until SIGINT or SIGTERM."""
@@ -60,25 +56,15 @@ class Worker:
             for device in self.devices.values():
                 claim = stack.enter_context(self.lock_path(device, "worker").open("a"))
                 if not locks.lock(claim, locks.LOCK_EX | locks.LOCK_NB):
-                    raise AlreadyServed(f"Another worker here already has the {device.name}.")
-            for name, task in {
-                messages.START_TASK: self.start,
-                messages.STOP_TASK: self.stop,
-            }.items():
-                self.app.task(task, name=name, shared=False, typing=False)
-            self.app.set_current()
+                    raise CommandError(f"Another worker here already has the {device.name}.")
+            self.app.task(self.start, name=messages.START_TASK, shared=False, typing=False)
+            self.app.task(self.stop, name=messages.STOP_TASK, shared=False, typing=False)
             threading.Thread(target=self.watch, name="watch", daemon=True).start()
             self.outbox.thread.start()
             stack.callback(self.outbox.close)
             stack.callback(self.stop_all)
             # Both tasks return at once, so a stop never waits behind the work that it stops.
-            self.app.WorkController(
-                pool="solo",
-                queues=[broker.orders_queue(self.id)],
-                without_gossip=True,
-                without_heartbeat=True,
-                without_mingle=True,
-            ).start()
+            broker.consume(self.app, broker.orders_queue(self.id))
 
     def lock_path(self, device: Device, purpose: str) -> Path:
         name = self.id if device.name == "CPU" else digest(device.uuid)[:32]

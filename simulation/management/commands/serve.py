@@ -69,10 +69,6 @@ class Command(DatabaseCommand):
             User.objects.create_superuser("admin", password=password)
             self.say(f"Created the user admin. Its password is shown only now: {password}")
 
-    def say(self, message: str) -> None:
-        self.stdout.write(message)
-        self.stdout.flush()
-
 
 def housekeeping() -> None:
     """Tidy the database every hour."""

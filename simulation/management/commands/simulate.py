@@ -9,6 +9,8 @@ from simulation.models import Simulation
 from simulation.slo import METRICS, Metrics, figure
 from simulation.specs import SimulationSpec
 
+NEAR_LIMIT = " That is within the error, so a real run may differ."
+
 
 class Command(QueryCommand):
     help = "Predict the latencies of one configuration."
@@ -29,9 +31,7 @@ class Command(QueryCommand):
             yield from _table(steady, {})
         yield f"{answer['num_gpu_blocks']:,} KV cache blocks. {answer['bottleneck']}"
         if answer["meets_slo"] is not None:
-            doubt = " That is within the error, so a real run may differ." * bool(
-                answer["near_limit"]
-            )
+            doubt = NEAR_LIMIT if answer["near_limit"] else ""
             yield f"It {'meets' if answer['meets_slo'] else 'misses'} {spec.slo}.{doubt}"
         yield from (f"Warning: {warning}" for warning in answer["warnings"])
 

@@ -7,8 +7,7 @@ from argparse import ArgumentParser
 from typing import Any
 
 from django.conf import settings
-from django.core.management import BaseCommand, CommandError
-from kombu.exceptions import OperationalError
+from django.core.management import CommandError
 from pydantic import ValidationError
 
 from dooly_web.command import DatabaseCommand
@@ -16,16 +15,17 @@ from profiling.costs.engines import ENGINES, release
 from profiling.probe.engines import python_variable
 from profiling.runner import broker
 from profiling.runner.host.machine import DriverError
-from profiling.runner.host.worker import AlreadyServed, Worker
+from profiling.runner.host.worker import Worker
 
 
-class Command(BaseCommand):
+class Command(DatabaseCommand):
     help = (
         "Attach this machine's GPUs to a server, and run its profiling jobs.\n"
         "Set CELERY_BROKER_URL to the server's, unless both run here with one DOOLY_HOME."
     )
-    requires_system_checks = ()
-    suppressed_base_arguments = DatabaseCommand.suppressed_base_arguments
+
+    def needs_database(self, options: dict[str, Any]) -> bool:
+        return False
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("--name", default=socket.gethostname(), help="default: %(default)s")
@@ -44,12 +44,7 @@ class Command(BaseCommand):
         if not engines:
             ways = "\n".join(f"{each.title}: {each.install}" for each in ENGINES.values())
             raise CommandError(f"A worker needs vLLM or SGLang.\n{ways}")
-        with worker.app.connection_for_write() as connection:
-            where = broker.describe(connection)
-            try:
-                connection.ensure_connection(max_retries=0)
-            except OperationalError as error:
-                raise CommandError(f"Cannot reach the broker at {where}: {error}") from None
+        where = broker.check(worker.app)
 
         names = ", ".join(device.name for device in worker.devices.values())
         self.say(f"{name} offers {names} through {where}.")
@@ -59,11 +54,4 @@ class Command(BaseCommand):
         if not settings.HOST_BROKER_URL:
             self.say("CELERY_BROKER_URL is not set, so only a server on this machine will see it.")
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        try:
-            worker.run()
-        except AlreadyServed as error:
-            raise CommandError(error) from None
-
-    def say(self, message: str) -> None:
-        self.stdout.write(message)
-        self.stdout.flush()
+        worker.run()

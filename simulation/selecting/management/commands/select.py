@@ -1,7 +1,6 @@
 """`dooly select SPEC.json`"""
 
 from collections.abc import Iterator
-from typing import Any
 
 from simulation.management.query import Answer, QueryCommand
 from simulation.planning import verdict
@@ -19,36 +18,30 @@ class Command(QueryCommand):
     route, work, spec = "selections", Selection, SelectionSpec
 
     def report(self, answer: Answer, spec: SelectionSpec) -> Iterator[str]:
-        return _report(answer, Labels(spec.space.as_json()))
+        candidates, labels = answer["candidates"], Labels(spec.space.as_json())
+        yield f"{answer['workload']}."
+        passing, excluded = sum(each["meets_slo"] for each in candidates), len(answer["excluded"])
+        yield f"Simulated: {len(candidates):,}. Meet the SLO: {passing:,}. Excluded: {excluded:,}."
+        if answer["reason"]:
+            yield answer["reason"]
+        for key, title in TITLES.items():
+            if (chosen := answer[key]) and (key == "best" or chosen != answer["best"]):
+                yield f"\n{title}: {labels.full(chosen['config'])}"
+                yield f"  ${chosen['cost_per_hour']:,.2f} an hour, {chosen['source']}"
+                yield f"  {chosen['launch_command']}"
+        if candidates:
+            yield from _table(answer, labels)
+        for group in labels.grouped(answer["excluded"])[:MOST_SHOWN]:
+            yield f"Excluded, {group['count']:,} of {group['label']}: {group['reason']}"
+        commands = dict.fromkeys(row["profile_command"] for row in answer["missing_signatures"])
+        yield from (f"To firm up the choice: {command}" for command in commands)
+        yield from (f"Warning: {warning}" for warning in answer["warnings"])
 
     def missed(self, answer: Answer, spec: SelectionSpec) -> str | None:
         return "No candidate meets" if str(spec.slo) and not answer["best"] else None
 
 
-def _report(answer: dict[str, Any], labels: Labels) -> Iterator[str]:
-    candidates = answer["candidates"]
-    yield f"{answer['workload']}."
-    yield (
-        f"Simulated: {len(candidates):,}. Meet the SLO: "
-        f"{sum(each['meets_slo'] for each in candidates):,}. Excluded: {len(answer['excluded']):,}."
-    )
-    if answer["reason"]:
-        yield answer["reason"]
-    for key, title in TITLES.items():
-        if (chosen := answer[key]) and (key == "best" or chosen != answer["best"]):
-            yield f"\n{title}: {labels.full(chosen['config'])}"
-            yield f"  ${chosen['cost_per_hour']:,.2f} an hour, {chosen['source']}"
-            yield f"  {chosen['launch_command']}"
-    if candidates:
-        yield from _table(answer, labels)
-    for group in labels.grouped(answer["excluded"])[:MOST_SHOWN]:
-        yield f"Excluded, {group['count']:,} of {group['label']}: {group['reason']}"
-    for command in dict.fromkeys(row["profile_command"] for row in answer["missing_signatures"]):
-        yield f"To firm up the choice: {command}"
-    yield from (f"Warning: {warning}" for warning in answer["warnings"])
-
-
-def _table(answer: dict[str, Any], labels: Labels) -> Iterator[str]:
+def _table(answer: Answer, labels: Labels) -> Iterator[str]:
     name = answer["pareto_metric"]
     yield f"\nRank   $/hour {name:>13}  Headroom  Candidate (* is on the Pareto front)"
     for each in answer["candidates"]:
