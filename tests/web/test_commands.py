@@ -8,7 +8,7 @@ import httpx
 import pytest
 from django.core.management import CommandError, call_command
 
-from simulation.management import asking
+from simulation.management import query
 from tests.web.bodies import comparison, config, simulation, synthetic
 
 SPACE = {"model": ["acme/tiny"], "attention_backend": ["FLASH_ATTN"], "replicas": [1]}
@@ -77,7 +77,7 @@ def test_long_work_on_a_server_is_followed_with_the_token(dooly, monkeypatch):
         return httpx.Response(200, json={"id": "7"} | states.pop(0))
 
     monkeypatch.setenv("DOOLY_TOKEN", "abc")
-    monkeypatch.setattr(asking, "POLL_S", 0)
+    monkeypatch.setattr(query, "POLL_S", 0)
     monkeypatch.setattr(
         httpx, "Client", partial(httpx.Client, transport=httpx.MockTransport(answer))
     )
