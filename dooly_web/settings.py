@@ -60,7 +60,7 @@ INSTALLED_APPS = [
     "rest_framework.authtoken",
 ]
 # In this order, at every start: old results are run again on the data that gave them.
-AFTER_MIGRATING = ["simulation.comparing.keeping.keep_earlier", "profiling.latency.shipped.load"]
+AFTER_MIGRATING = ["simulation.comparing.retention.backfill", "profiling.latency.shipped.load"]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
@@ -134,7 +134,7 @@ SPECTACULAR_SETTINGS = {
     "VERSION": "1",
     "COMPONENT_SPLIT_REQUEST": True,
     "OAS_VERSION": "3.1.0",
-    "POSTPROCESSING_HOOKS": ["dooly_web.schema.add_errors"],
+    "POSTPROCESSING_HOOKS": ["dooly_web.errors.add_to_schema"],
     "SERVE_INCLUDE_SCHEMA": False,
     "SERVE_PERMISSIONS": ["dooly_web.access.MayUse"],
     "SWAGGER_UI_DIST": "SIDECAR",

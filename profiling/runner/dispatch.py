@@ -82,9 +82,9 @@ def assign() -> list[tuple[Host, Order]]:
                 orders += hand_out(job, queued, every)
             except CannotAnswer as error:  # Its model or GPU has been deleted, say.
                 for task in queued:
-                    task.become(Task.Status.FAILED, error=str(error))
+                    task.set_status(Task.Status.FAILED, error=str(error))
             if any(task.status != Task.Status.QUEUED for task in queued):
-                jobs.settle(job)
+                jobs.update_status(job)
     return orders
 
 
@@ -105,7 +105,7 @@ def _trace(job: Job, queued: list[Task], every: list[Slot]) -> Iterator[tuple[Ho
             yield _order(job, slot, queued, trace=TraceOrder(**queued[0].spec))
     else:
         jobs.plan(job)
-        queued[0].become(Task.Status.REUSED)
+        queued[0].set_status(Task.Status.REUSED)
 
 
 def _measure(job: Job, queued: list[Task], every: list[Slot]) -> Iterator[tuple[Host, Order]]:
@@ -132,7 +132,9 @@ def _measure(job: Job, queued: list[Task], every: list[Slot]) -> Iterator[tuple[
                 each.busy = True
         if share:
             ready = [task for task in ready if task not in share]
-            yield _order(job, slot, share, whole_host=whole, plan=_plan(job, gpu, model, share))
+            plan = planner.Plan(gpu.record, job.config["engine"], job.engine_version).as_json()
+            plan |= {"models": {model.name: model.config}, "tasks": [task.spec for task in share]}
+            yield _order(job, slot, share, whole_host=whole, plan=plan)
 
 
 def _takes_host(task: Task) -> bool:
@@ -162,21 +164,8 @@ def _still_lacking(job: Job, tasks: list[Task]) -> list[Task]:
         task.spec["covered"] = reached.covered(limits)
         needed = formats.AXIS_LIMITS[task.spec["signature"]["axis"]]
         if sweeps and not reached.lacks({name: limits[name] for name in needed}):
-            task.become(Task.Status.REUSED)
+            task.set_status(Task.Status.REUSED)
     return [task for task in tasks if task.status == Task.Status.QUEUED]
-
-
-def _plan(job: Job, gpu: Gpu, model: ServedModel, tasks: list[Task]) -> dict[str, Any]:
-    return {
-        "format": "dooly-plan",
-        "version": formats.FORMAT_VERSION,
-        "gpu": gpu.name,
-        "device_names": gpu.device_names,
-        "engine": job.config["engine"],
-        "engine_version": job.engine_version,
-        "models": {model.name: model.config},
-        "tasks": [task.spec for task in tasks],
-    }
 
 
 def _order(
@@ -184,7 +173,7 @@ def _order(
 ) -> tuple[Host, Order]:
     assignment = job.assignments.create(host=slot.host, gpu_uuid=slot.uuid, whole_host=whole_host)
     for task in tasks:
-        task.become(Task.Status.RUNNING, assignment=assignment)
+        task.set_status(Task.Status.RUNNING, assignment=assignment)
     slot.busy = True
     job.write(f"Tasks sent to the {slot.device_name} of {slot.host}: {len(tasks)}.")
     order = Order(assignment=assignment.id, session=slot.host.session, gpu=slot.uuid, **work)

@@ -10,27 +10,23 @@ from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_view
 from rest_framework import mixins, serializers
 from rest_framework.decorators import action, api_view, permission_classes
-from rest_framework.exceptions import APIException, PermissionDenied
+from rest_framework.exceptions import PermissionDenied
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.viewsets import GenericViewSet
 
 from dooly_web.access import MayUse, OwnerMayChange, owner_of
+from dooly_web.errors import Conflict
 from profiling.costs.errors import TraceNeeded
 from simulation import checking, tasks
 from simulation.api import answers
-from simulation.comparing import keeping
+from simulation.comparing import retention
 from simulation.comparing.exports import EXPORTS
 from simulation.config import Config
 from simulation.deployment import resolve
 from simulation.models import Comparison, Simulation, Work
 from simulation.predict import is_quick
 from simulation.specs import ComparisonSpec, Renaming, SimulationSpec
-
-
-class NotDone(APIException):
-    status_code = 409
-    default_detail = "This has no result yet."
 
 
 class WorkSummarySerializer(serializers.Serializer):
@@ -138,7 +134,7 @@ class ComparisonViewSet(WorkViewSet):
     @action(detail=True)
     def load(self, request: Request, pk: str) -> Response:
         """Latency against load, and the highest rate that meets the SLO."""
-        curves, warnings = keeping.load_curves(self._done())
+        curves, warnings = retention.load_curves(self._done())
         return Response({"results": curves, "warnings": warnings})
 
     @extend_schema(
@@ -164,7 +160,7 @@ class ComparisonViewSet(WorkViewSet):
     def _done(self) -> Comparison:
         comparison = self.get_object()
         if comparison.status != Work.Status.DONE:
-            raise NotDone
+            raise Conflict("This has no result yet.")
         return comparison
 
 
