@@ -116,7 +116,7 @@ def _engine_form(engine: Engine) -> dict[str, Any]:
     """What a configuration's card offers when this engine is chosen."""
     defaults = Config(model="-", gpu="-", engine=engine.name)
     versions = Trace.objects.filter(engine=engine.name).values_list("engine_version", flat=True)
-    args = dict(defaults.engine_args)
+    args = dict(sorted(defaults.engine_args))
     return {
         **{name: getattr(engine, name) for name in ("name", "title", "backends", "fp8")},
         "length": engine.setting("max_model_len"),

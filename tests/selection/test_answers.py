@@ -1,6 +1,7 @@
 """What a selection says, through the API and the command."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -222,7 +223,7 @@ def test_the_command_gives_the_apis_answer_and_its_refusals(command):
 
 def test_the_command_prints_the_choice_for_people(command):
     text = command(body(space=space(gpu=["H100-SXM", "L4"]), slo={"ttft_ms": {"p99": 1000}}))
-    assert "Best: 2 × H100-SXM" in text and "vllm serve acme/wide" in text
+    assert re.search("Best(, and safe)?: 2 × H100-SXM", text) and "vllm serve acme/wide" in text
     assert "Excluded, 3 of L4: The weights" in text
     assert "Nearest miss: " in command(body(space=space(engine_args={"max_model_len": [64]})))
 

@@ -203,7 +203,7 @@ def test_a_configuration_that_needs_a_trace_is_queued_and_traced(api, monkeypatc
     response = api.post(SIMULATIONS, simulation(config=config(args={"enforce_eager": True})))
     assert response.status_code == 202
     tasks.run_queued("simulation.Simulation", response.json()["id"])
-    assert api.get(response["Location"]).json()["launch_command"].endswith("--enforce-eager")
+    assert "--enforce-eager" in api.get(response["Location"]).json()["launch_command"].split()
 
 
 def test_long_work_that_cannot_start_is_refused_at_once(api, slow):

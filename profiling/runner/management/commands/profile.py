@@ -212,10 +212,6 @@ class Command(DatabaseCommand):
         if problems:
             raise CommandError("\n".join(problems))
 
-    def say(self, message: str) -> None:
-        self.stdout.write(message)
-        self.stdout.flush()
-
 
 def gpus_here(gpu: Gpu) -> int:
     return max(sum(device.name in gpu.device_names for device in machine.devices()), 1)

@@ -26,7 +26,8 @@ class Command(QueryCommand):
             yield answer["reason"]
         for key, title in TITLES.items():
             if (chosen := answer[key]) and (key == "best" or chosen != answer["best"]):
-                yield f"\n{title}: {labels.full(chosen['config'])}"
+                safe = ", and safe" * (key == "best" and chosen == answer["cheapest_safe"])
+                yield f"\n{title}{safe}: {labels.full(chosen['config'])}"
                 yield f"  ${chosen['cost_per_hour']:,.2f} an hour, {chosen['source']}"
                 yield f"  {chosen['launch_command']}"
         if candidates:
@@ -34,7 +35,7 @@ class Command(QueryCommand):
         for group in labels.grouped(answer["excluded"])[:MOST_SHOWN]:
             yield f"Excluded, {group['count']:,} of {group['label']}: {group['reason']}"
         commands = dict.fromkeys(row["profile_command"] for row in answer["missing_signatures"])
-        yield from (f"To firm up the choice: {command}" for command in commands)
+        yield from (f"To measure what is estimated: {command}" for command in commands)
         yield from (f"Warning: {warning}" for warning in answer["warnings"])
 
     def missed(self, answer: Answer, spec: SelectionSpec) -> str | None:
