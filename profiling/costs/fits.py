@@ -1,8 +1,9 @@
 """One latency model for each signature, with its held-out error."""
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -103,6 +104,12 @@ def launch_overhead_ms(times: Floats, ideal_ms: Floats) -> float:
     return float(np.clip(np.median(rest), 0.0, times.min()))
 
 
+@lru_cache(maxsize=512)
+def _attention_fit(arguments: str) -> tuple[Floats, float | None]:
+    """A fit takes a tenth of a second, and a change to the store leaves most as they were."""
+    return attention_model.fit(*json.loads(arguments))
+
+
 class AttentionFit:
     """Time by the shape of the batch."""
 
@@ -114,7 +121,9 @@ class AttentionFit:
         gpu: Gpu,
     ) -> None:
         signature = subject.signature
-        params, self.held_out_error = attention_model.fit(points, signature.cache.window, limits)
+        times_at = [{name: point[name] for name in ("at", "median_ms")} for point in points]
+        given = json.dumps([times_at, signature.cache.window, dict(limits)])
+        params, self.held_out_error = _attention_fit(given)
         self.params = attention_model.with_floor(params, *roofline.attention_rates(signature, gpu))
         times = np.array([point["median_ms"] for point in points])
         misses = np.abs(np.log(self.predict([point["at"] for point in points]) / times))

@@ -6,13 +6,23 @@ import lzma
 from profiling.costs import formats
 from profiling.costs.configuration import Configuration
 from profiling.latency import shipped
-from profiling.latency.models import ServedModel
+from profiling.latency.models import (
+    Gpu,
+    Measurement,
+    Run,
+    ServedModel,
+    Signature,
+    Sweep,
+    Trace,
+    mark_changed,
+)
 from profiling.latency.planner import make_plan
 from profiling.latency.results import Importer
 from tests.latency.made_up import SGLANG, results, trace
 
 TINY = Configuration("acme/tiny", "H100-SXM")
 ON_SGLANG = Configuration.of(TINY.model, TINY.gpu, "sglang")
+_seeded = {}
 
 
 def add_model(name=TINY.model, **shape):
@@ -40,10 +50,22 @@ def write_lines(path, lines):
 
 
 def seed():
-    """The GPU catalog, and acme/tiny measured on H100-SXM with FLASH_ATTN."""
+    """The GPU catalog, and acme/tiny measured on H100-SXM with FLASH_ATTN.
+
+    Hundreds of tests start so, and copying the rows is ten times as fast as making them.
+    """
+    is_empty = not Gpu.objects.exists()
+    if is_empty and _seeded:
+        for table, rows in _seeded.items():
+            table.objects.bulk_create(rows)
+        mark_changed()
+        return
     shipped.load_gpus()
     add_model()
     measure(TINY)
+    if is_empty:
+        tables = Gpu, ServedModel, Signature, Trace, Trace.signatures.through, Run, Sweep
+        _seeded.update({table: list(table.objects.all()) for table in (*tables, Measurement)})
 
 
 def seed_sglang(name=TINY.model, slowdown=1.0, **shape):
