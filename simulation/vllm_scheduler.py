@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from simulation.core import simulator
 from simulation.core.batch import Batch
 from simulation.core.costs import StepCosts
 from simulation.core.result import Result
-from simulation.core.simulator import Progress, ReplicaGroup, Run
 from simulation.core.workload import Workload
 from simulation.engines.vllm.settings import SchedulerSettings
 
@@ -29,19 +29,18 @@ _ANY_MODEL = {
 
 
 def simulate(
-    workload: Workload,
-    settings: SchedulerSettings,
-    costs: StepCosts,
-    *,
-    replicas: int = 1,
-    router: str = "round_robin",
-    log_steps: bool = False,
-    progress: Progress | None = None,
+    workload: Workload, settings: SchedulerSettings, costs: StepCosts, **options: Any
 ) -> Result:
     """As `simulation.core.simulator.simulate`."""
-    run = Run(workload, [ReplicaGroup(settings, costs, replicas, router)], log_steps=log_steps)
-    tokens = Tokens(workload)
-    return run.finish([VllmScheduler(tokens, settings) for _ in run.cluster.cores], progress)
+    return simulator.simulate(workload, _WithVllmScheduler(**vars(settings)), costs, **options)
+
+
+class _WithVllmScheduler(SchedulerSettings):
+    def new_schedulers(
+        self, workload: Workload, accepted: Any, prefixes: Any, count: int
+    ) -> list[Any]:
+        tokens = Tokens(workload)
+        return [VllmScheduler(tokens, self) for _ in range(count)]
 
 
 class Tokens:

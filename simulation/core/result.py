@@ -1,6 +1,7 @@
 """What a simulation returns."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +31,7 @@ STEP = np.dtype(
 )
 BY_REQUEST = (
     *("arrival_s", "sent_s", "queued_s", "first_token_s", "finish_s", "input_tokens"),
-    *("output_tokens", "cached_tokens", "rejected", "replica", "preemptions"),
+    *("output_tokens", "cached_tokens", "replica", "preemptions"),
 )
 
 
@@ -77,7 +78,6 @@ class Result:
     input_tokens: NDArray[np.int64]
     output_tokens: NDArray[np.int64]
     cached_tokens: NDArray[np.int64]  # of its prompt, found in the prefix cache
-    rejected: NDArray[np.bool_]
     replica: NDArray[np.int64]  # -1 if rejected
     preemptions: NDArray[np.int64]
     window: slice  # all of the requests, unless the simulation was given one
@@ -92,6 +92,10 @@ class Result:
         """With only the window's requests. What is not by request remains the whole run's."""
         columns: dict[str, Any] = {name: getattr(self, name)[self.window] for name in BY_REQUEST}
         return replace(self, **columns, window=slice(None))
+
+    @cached_property
+    def rejected(self) -> NDArray[np.bool_]:
+        return self.replica < 0
 
     @property
     def usage(self) -> Usage:

@@ -15,7 +15,7 @@ from simulation.core.engine_core import EngineCore
 from simulation.core.ledger import Ledger
 from simulation.core.occupancy import Occupancy
 from simulation.core.prefixes import Prefixes
-from simulation.core.result import Result
+from simulation.core.result import BY_REQUEST, Result
 from simulation.core.router import ROUTERS, Router
 from simulation.core.settings import SchedulerInterface, Settings
 from simulation.core.step_recorder import StepRecorder
@@ -23,7 +23,7 @@ from simulation.core.step_timer import StepTimer
 from simulation.core.structs import Ints, Struct, listed
 from simulation.core.workload import Workload
 
-__all__ = ["ROUTERS", "ReplicaGroup", "Run", "simulate", "warm_up"]
+__all__ = ["ROUTERS", "ReplicaGroup", "Simulator", "simulate", "warm_up"]
 
 Progress = Callable[[float], object]
 
@@ -59,8 +59,8 @@ def simulate(
     `itl_counts` holds the gaps of the requests in `window`, for `Result.of_window`.
     """
     group = ReplicaGroup(settings, costs, replicas, router)
-    run = Run(workload, [group], log_steps=log_steps, window=window)
-    return run.finish(run.new_schedulers(), progress)
+    simulator = Simulator(workload, [group], log_steps=log_steps, window=window)
+    return simulator.finish(simulator.new_schedulers(), progress)
 
 
 def warm_up(**engines: bool) -> None:
@@ -83,7 +83,7 @@ def warm_up(**engines: bool) -> None:
             simulate(workload, SIMULATED[name].smallest, costs)
 
 
-class Run:
+class Simulator:
     """One simulation, on replica groups of one engine. Request i goes to `groups[group_of[i]]`.
 
     The result numbers the replicas group after group.
@@ -156,17 +156,7 @@ class Run:
         if progress:
             progress(1.0)
         return Result(
-            arrival_s=ledger.arrival_s,
-            sent_s=ledger.sent_s,
-            queued_s=ledger.queued_s,
-            first_token_s=ledger.first_token_s,
-            finish_s=ledger.finish_s,
-            input_tokens=ledger.input_tokens,
-            output_tokens=ledger.output_tokens,
-            cached_tokens=ledger.cached_tokens,
-            rejected=self.rejected,
-            replica=ledger.replica,
-            preemptions=ledger.preemptions,
+            **{name: getattr(ledger, name) for name in BY_REQUEST},
             window=slice(ledger.window_start, ledger.window_stop),
             itl_counts=ledger.gaps.counts,
             usage_by_group=tuple(timer.usage() for timer in self.timers),

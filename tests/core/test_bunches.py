@@ -8,7 +8,7 @@ from pytest import approx
 
 from simulation.core.costs import MODES
 from simulation.core.metrics import statistic, summarize
-from simulation.core.simulator import ReplicaGroup, Run
+from simulation.core.simulator import ReplicaGroup, Simulator
 from simulation.core.workload import Workload
 from tests.core.helpers import ROOMY, flat_costs, requests
 
@@ -49,7 +49,7 @@ class Drafting:
 
 
 def serve(workload, drafts, accepted=lambda drafts: drafts, **costs):
-    run = Run(workload, [ReplicaGroup(SYNC, flat_costs(10, **costs))], log_steps=True)
+    run = Simulator(workload, [ReplicaGroup(SYNC, flat_costs(10, **costs))], log_steps=True)
     return run.finish([Drafting(workload, drafts, accepted)]), run.ledger
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from simulation.core.simulator import ROUTERS, ReplicaGroup, Run, simulate
+from simulation.core.simulator import ROUTERS, ReplicaGroup, Simulator, simulate
 from simulation.core.workload import Workload
 from tests.core.helpers import (
     ROOMY,
@@ -102,7 +102,7 @@ def test_each_group_serves_its_requests_with_its_own_settings_costs_and_router(c
         ReplicaGroup(case(6)[1], flat_costs(3), 2, "least_loaded"),
     ]
     group_of = rng.choice([0, 2], 200)
-    run = Run(Workload(**columns), groups, group_of, log_steps=True)
+    run = Simulator(Workload(**columns), groups, group_of, log_steps=True)
     result = run.finish(run.new_schedulers())
     assert result.rejected.any() and not result.usage_by_group[1].steps_by_tokens.any()
     for number, first in ((0, 0), (2, 5)):
@@ -128,4 +128,4 @@ def test_each_group_serves_its_requests_with_its_own_settings_costs_and_router(c
 def test_groups_that_cannot_be_run_are_refused(changes, group_of, words):
     group = ReplicaGroup(ROOMY, flat_costs())
     with pytest.raises(ValueError, match=words):
-        Run(requests((0, 9, 2)), [group, group._replace(**changes)], group_of)
+        Simulator(requests((0, 9, 2)), [group, group._replace(**changes)], group_of)

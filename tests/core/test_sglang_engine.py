@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from simulation.core.costs import MODES
-from simulation.core.simulator import ROUTERS, ReplicaGroup, Run, simulate
+from simulation.core.simulator import ROUTERS, ReplicaGroup, Simulator, simulate
 from simulation.core.workload import Workload
 from simulation.engines.sglang.settings import SglangSettings
 from tests.core.helpers import batches, flat_costs, random_sglang_case, requests, varied_costs
@@ -114,7 +114,7 @@ def test_a_bad_setting_is_refused_by_name(name, value):
 def test_every_token_is_delivered_and_the_pool_is_whole_afterwards(seed):
     workload, settings = random_sglang_case(seed)
     group = ReplicaGroup(settings, varied_costs(), 1 + seed % 3, ROUTERS[seed // 3 % 3])
-    run = Run(workload, [group], log_steps=True)
+    run = Simulator(workload, [group], log_steps=True)
     result = run.finish(schedulers := run.new_schedulers())
 
     served = ~result.rejected

@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 import pytest
 
-from simulation.core.simulator import ReplicaGroup, Run, simulate
+from simulation.core.simulator import ReplicaGroup, Simulator, simulate
 from simulation.engines.sglang.settings import SglangSettings
 from simulation.vllm_scheduler import Tokens
 from tests.core.helpers import batches, random_sglang_case, requests, varied_costs
@@ -61,7 +61,7 @@ class Witness:
 
 def witness(workload, settings):
     """What we decide, and the case that gives SGLang the same arrivals in the same passes."""
-    run = Run(workload, [ReplicaGroup(settings, varied_costs())])
+    run = Simulator(workload, [ReplicaGroup(settings, varied_costs())])
     run.finish([seen := Witness(*run.new_schedulers())])
     tokens, indices = Tokens(workload), range(len(workload))
     prompts = [[(t, len(list(same))) for t, same in groupby(tokens.prompt(i))] for i in indices]
