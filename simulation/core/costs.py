@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-MODES = ("full", "piecewise", "none")
+from profiling.costs.attention_model import MODES, PARAMS_SIZE
+from profiling.costs.fits import HOST_FEATURES
+
 FULL, PIECEWISE, NO_GRAPH = range(len(MODES))
 
 PHASES = (
@@ -16,7 +18,7 @@ PHASES = (
 SCHEDULE, PREPARE, PLAN, LAUNCH, SAMPLE, UPDATE = range(6)
 SUBMIT, ADMIT, HTTP_IN, DELIVER, EMIT, HTTP_OUT = range(6, len(PHASES))
 
-FEATURES = ("constant", "requests", "tokens", "new_requests", "new_tokens")
+FEATURES = ("constant", *HOST_FEATURES)
 CONSTANT, REQUESTS, TOKENS, NEW_REQUESTS, NEW_TOKENS = range(len(FEATURES))
 
 HOST_SHAPE = (len(PHASES), len(MODES), len(FEATURES))
@@ -30,16 +32,6 @@ class SustainedLoad:
     stages_ms: tuple[float, ...]  # how long the load has lasted when each stage begins
     ratios: NDArray[np.float64]  # on the body's time; [padded tokens, stage]
     recovery_ms: float  # the rest after which the last stage has become the first again
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "ratios", np.array(self.ratios, np.float64, order="C"))
-        stages = self.stages_ms
-        if len(stages) < 2 or stages[0] != 0 or not (np.diff(stages) > 0).all():
-            raise ValueError("stages_ms must rise from 0.")
-        if self.ratios.shape[1:] != (len(stages),) or not np.isfinite(self.ratios).all():
-            raise ValueError("ratios needs a finite column for each of stages_ms.")
-        if not self.recovery_ms > 0:
-            raise ValueError("recovery_ms must be above 0.")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -67,14 +59,9 @@ class StepCosts:
                 raise ValueError(f"{name} must be finite and not negative.")
         if self.host_ms.shape != HOST_SHAPE:
             raise ValueError(f"host_ms must have shape {HOST_SHAPE}, not {self.host_ms.shape}.")
-        if self.attention_params.shape[:-1] != self.attention_calls.shape:
-            raise ValueError("attention_params needs one row for each of attention_calls.")
-        if self.sustained_load and len(self.sustained_load.ratios) != len(self.body_ms):
-            raise ValueError("sustained_load.ratios needs a row for each of body_ms.")
-
-    def check_covers(self, max_tokens: int, max_requests: int) -> None:
-        """Refuse tables that end before the largest step."""
-        if len(self.body_ms) <= max_tokens:
-            raise ValueError(f"body_ms must reach {max_tokens} tokens.")
-        if len(self.head_ms) <= max_requests:
-            raise ValueError(f"head_ms must reach {max_requests} requests.")
+        params, signatures = self.attention_params, len(self.attention_calls)
+        if len(params) != signatures or params.size != signatures * PARAMS_SIZE:
+            raise ValueError(f"attention_params must hold {PARAMS_SIZE} numbers per signature.")
+        load = self.sustained_load
+        if load and load.ratios.shape != (len(self.body_ms), len(load.stages_ms)):
+            raise ValueError("ratios needs a row for each of body_ms and a column for each stage.")

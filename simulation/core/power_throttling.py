@@ -27,7 +27,7 @@ class PowerThrottling(Struct):
     fading_per_ms: float
 
     def __init__(self, load: SustainedLoad | None) -> None:
-        self.ratios = load.ratios if load else np.ones((1, 1))
+        self.ratios = np.ascontiguousarray(load.ratios) if load else np.ones((1, 1))
         self.edges_ms = np.array([*(load.stages_ms if load else [0]), np.inf])
         if load:
             self.arithmetic_ms_per_token = load.arithmetic_ms_per_token

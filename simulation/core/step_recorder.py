@@ -64,11 +64,9 @@ class StepRecorder(Struct):
         step.preempted, step.used_blocks = preempted, batch.used_blocks
         for row in range(batch.size):
             kept = self.rows[self.num_rows + row]
-            kept[0], kept[1], kept[2] = (
-                batch.request[row],
-                batch.computed[row],
-                batch.scheduled[row],
-            )
+            kept[0] = batch.request[row]
+            kept[1] = batch.computed[row]
+            kept[2] = batch.scheduled[row]
         self.num_rows += batch.size
 
 

@@ -37,10 +37,11 @@ class StepTimer(Struct):
     host_features: HostTable
 
     def __init__(self, settings: Settings, step_costs: costs.StepCosts) -> None:
-        step_costs.check_covers(settings.max_num_batched_tokens, settings.max_num_seqs)
+        if len(step_costs.body_ms) <= settings.max_num_batched_tokens:
+            raise ValueError(f"body_ms must reach {settings.max_num_batched_tokens} tokens.")
+        if len(step_costs.head_ms) <= settings.max_num_seqs:
+            raise ValueError(f"head_ms must reach {settings.max_num_seqs} requests.")
         signatures = len(step_costs.attention_calls)
-        if step_costs.attention_params.size != signatures * PARAMS_SIZE:
-            raise ValueError(f"Each row of attention_params must hold {PARAMS_SIZE} numbers.")
         self.body_ms, self.head_ms = step_costs.body_ms, step_costs.head_ms
         self.attention_params = step_costs.attention_params.reshape(signatures, PARAMS_SIZE)
         self.attention_calls = step_costs.attention_calls

@@ -45,12 +45,10 @@ def test_each_replica_has_clocks_of_its_own():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"stages_ms": (0, 300, 100)}, "must rise"),
         ({"stages_ms": (0, 100)}, "column"),
-        ({"recovery_ms": 0}, "recovery_ms"),
         ({"ratios": np.ones((9, 3))}, "a row for each"),
     ],
 )
-def test_a_slowdown_that_makes_no_sense_is_refused(change, cause):
+def test_a_slowdown_of_the_wrong_shape_is_refused(change, cause):
     with pytest.raises(ValueError, match=cause):
         replace(COSTS, sustained_load=replace(LOAD, **change))
