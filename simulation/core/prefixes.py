@@ -24,7 +24,7 @@ class Prefixes(Struct):
     def __init__(self, workload: Workload) -> None:
         counts, has_id = workload.hash_counts, workload.prefix_id != NO_PREFIX
         _, chain_nodes, uses = np.unique(
-            _chain_digests(workload.hash_ids, counts), return_inverse=True, return_counts=True
+            chain_digests(workload.hash_ids, counts), return_inverse=True, return_counts=True
         )
         ids, id_nodes = np.unique(workload.prefix_id[has_id], return_inverse=True)
         self.nodes = np.concatenate([chain_nodes, id_nodes + len(uses)]).astype(np.int64)
@@ -47,17 +47,17 @@ class Prefixes(Struct):
         return self.nodes[self.starts[index] + depth]
 
 
-def _chain_digests(hash_ids: Ints, counts: Ints) -> NDArray[np.uint64]:
+def chain_digests(hash_ids: Ints, counts: Ints) -> NDArray[np.uint64]:
     """For each hash, a 64-bit digest of it and of those before it in its request."""
     starts = np.repeat(np.cumsum(counts) - counts, counts)
     positions = (np.arange(len(hash_ids)) - starts + 1).astype(np.uint64)
-    terms = _scramble(_scramble(hash_ids.view(np.uint64)) + positions)
+    terms = scramble(scramble(hash_ids.view(np.uint64)) + positions)
     sums = np.cumsum(terms)
     return sums - (sums - terms)[starts]
 
 
-def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The finaliser of SplitMix64."""
+def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The finaliser of SplitMix64: near values become unrelated ones."""
     values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
     return np.asarray(values ^ (values >> 31), np.uint64)

@@ -1,24 +1,17 @@
 """How much of each prompt repeats an earlier one."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from simulation.core.prefixes import chain_digests
 from simulation.core.workload import NO_PREFIX
-from simulation.traffic.traffic import Integers, Traffic, positions
+from simulation.traffic.traffic import Integers, Traffic
 
 
 class Reuse(NamedTuple):
     tokens: Integers  # the longest start that each request has in common with an earlier one
     source: Integers  # the latest request that had that start, or -1
-
-
-def scramble(values: NDArray[Any]) -> NDArray[Any]:
-    """The finaliser of SplitMix64, on uint64: near values become unrelated ones."""
-    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> 31)
 
 
 def copied_chains(counts: Integers, sources: Integers, blocks: Integers) -> Integers:
@@ -44,10 +37,7 @@ def reuse(traffic: Traffic) -> Reuse:
 
 def _by_blocks(ids: Integers, counts: Integers) -> tuple[Integers, Integers]:
     starts = np.cumsum(counts) - counts
-    # A sum of scrambled (id, position) pairs names a block together with all that precedes it.
-    sums = np.cumsum(scramble(scramble(ids.view(np.uint64)) + positions(counts).view(np.uint64)))
-    sums -= np.repeat(np.append(np.uint64(0), sums)[starts], counts)
-    previous = previous_of(sums.view(np.int64))
+    previous = previous_of(chain_digests(ids, counts).view(np.int64))
     seen = np.append(0, np.cumsum(previous >= 0))
     blocks = seen[starts + counts] - seen[starts]
     source = np.full(len(counts), -1)

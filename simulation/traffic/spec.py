@@ -118,8 +118,7 @@ class WorkloadSpec(Input):
             raise
         except ValueError as error:  # A low rate can put arrivals beyond the simulator's clock.
             raise BadInput(str(error), "workload") from error
-        if (total := int(workload.output_tokens.sum())) > limits.MAX_TOTAL_OUTPUT_TOKENS:
-            raise _too_much_work(total)
+        _check_work(int(workload.output_tokens.sum()))
         return workload
 
     def _build(self) -> Workload:
@@ -172,8 +171,7 @@ class WorkloadSpec(Input):
         else:
             upload = self._upload()
             size = upload.num_requests, upload.output_tokens
-        if size[1] > limits.MAX_TOTAL_OUTPUT_TOKENS:
-            raise _too_much_work(size[1])
+        _check_work(size[1])
         return size
 
     def describe(self) -> str:
@@ -223,12 +221,13 @@ class WorkloadSpec(Input):
         return None if changed or self._clients(upload) != upload.concurrency else upload.measured
 
 
-def _too_much_work(tokens: int) -> BadInput:
-    return BadInput(
-        f"The workload generates {tokens:,} tokens; the limit for one simulation is "
-        f"{limits.MAX_TOTAL_OUTPUT_TOKENS:,}. Use fewer requests or shorter replies.",
-        "workload",
-    )
+def _check_work(tokens: int) -> None:
+    if tokens > limits.MAX_TOTAL_OUTPUT_TOKENS:
+        raise BadInput(
+            f"The workload generates {tokens:,} tokens; the limit for one simulation is "
+            f"{limits.MAX_TOTAL_OUTPUT_TOKENS:,}. Use fewer requests or shorter replies.",
+            "workload",
+        )
 
 
 def at_rate(workload: Workload, rate: float) -> Workload:

@@ -14,24 +14,24 @@ DEFAULT_RATE = 8.0
 DEFAULT_REQUESTS = 1000  # Of a batch.
 
 
-def _lognormal(mean: int, std: int, most: int) -> dict[str, Any]:
+def lognormal(mean: int, std: int, most: int) -> dict[str, Any]:
     return {"distribution": "lognormal", "mean": mean, "std": std, "max": most}
 
 
 # Prompt and reply together stay within 8,192 tokens. docs/workloads.md has the figures' origins.
 PRESETS: dict[str, dict[str, Any]] = {
     "chat": {
-        "input_tokens": _lognormal(1100, 980, 7000),
-        "output_tokens": _lognormal(265, 170, 1000),
+        "input_tokens": lognormal(1100, 980, 7000),
+        "output_tokens": lognormal(265, 170, 1000),
     },
     "rag": {
-        "input_tokens": _lognormal(4000, 1000, 7000) | {"min": 1000},
-        "output_tokens": _lognormal(200, 100, 1000),
+        "input_tokens": lognormal(4000, 1000, 7000) | {"min": 1000},
+        "output_tokens": lognormal(200, 100, 1000),
         "prefix_tokens": 512,
     },
     "code": {
-        "input_tokens": _lognormal(2000, 1900, 7500),
-        "output_tokens": _lognormal(30, 75, 600),
+        "input_tokens": lognormal(2000, 1900, 7500),
+        "output_tokens": lognormal(30, 75, 600),
     },
     "summarisation": {
         "input_tokens": {
@@ -41,7 +41,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             "min": 50,
             "max": 4000,
         },
-        "output_tokens": _lognormal(310, 570, 4000),
+        "output_tokens": lognormal(310, 570, 4000),
     },
 }
 # What each distribution needs, and what else it takes.
@@ -118,6 +118,10 @@ def mean_length(length: int | Distribution) -> float:
     return length if isinstance(length, int) else length.centre
 
 
+def _lengths(length: int | Distribution, random: np.random.Generator, size: int) -> Integers:
+    return np.full(size, length) if isinstance(length, int) else length.draw(random, size)
+
+
 def arrivals(size: int, rate: float, burstiness: float, seed: int) -> NDArray[np.float64]:
     """Gamma-distributed gaps, scaled so that the mean rate is exactly `rate`.
 
@@ -183,16 +187,10 @@ class Synthetic(Input):
 
     def draw(self) -> Traffic:
         """Each column has its own random stream, so changing one leaves the others as they were."""
-        size = self.size
-        streams = [np.random.default_rng([self.seed, stream]) for stream in (1, 2, 3)]
-        inputs, outputs = (
-            np.full(size, length) if isinstance(length, int) else length.draw(random, size)
-            for length, random in (
-                (self.input_tokens, streams[0]),
-                (self.output_tokens, streams[1]),
-            )
-        )
-        return self.with_prefixes(inputs, outputs, streams[2])
+        prompts, replies, prefixes = (np.random.default_rng([self.seed, n]) for n in (1, 2, 3))
+        inputs = _lengths(self.input_tokens, prompts, self.size)
+        outputs = _lengths(self.output_tokens, replies, self.size)
+        return self.with_prefixes(inputs, outputs, prefixes)
 
     def with_prefixes(
         self, inputs: Integers, outputs: Integers, random: np.random.Generator

@@ -16,6 +16,7 @@ from simulation.inputs import BadInput
 
 STORAGE_VERSION = 1
 Integers = NDArray[np.int64]
+Floats = NDArray[np.float64]
 
 
 def positions(counts: Integers) -> Integers:
@@ -68,9 +69,7 @@ class Traffic:
         arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
         return cls(**arrays, hash_block_tokens=max(part.hash_block_tokens for part in parts))
 
-    def workload(
-        self, arrival_s: NDArray[np.float64] | None = None, concurrency: int | None = None
-    ) -> Workload:
+    def workload(self, arrival_s: Floats | None = None, concurrency: int | None = None) -> Workload:
         """With its own times, unless other times or a number of clients are given."""
         columns: dict[str, Any] = self._arrays()
         if (arrival_us := columns.pop("arrival_us", None)) is not None and arrival_s is None:

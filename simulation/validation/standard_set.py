@@ -8,6 +8,7 @@ from simulation.config import Config
 from simulation.core.workload import Workload
 from simulation.predict import predict
 from simulation.traffic.spec import WorkloadSpec
+from simulation.traffic.synthetic import lognormal
 
 NAMES = ("chat-light", "chat-heavy", "long-prompts", "shared-prefix", "burst", "concurrency-32")
 LONGEST_REQUEST = 16384
@@ -15,22 +16,18 @@ FEWEST_REQUESTS, MOST_IN_A_BURST, CLIENTS = 3, 400, 32
 PREFIX_TOKENS = 2048
 
 
-def _lognormal(mean: int, std: int, least: int, most: int) -> dict[str, Any]:
-    return {"distribution": "lognormal", "mean": mean, "std": std, "min": least, "max": most}
-
-
 def _uniform(least: int, most: int) -> dict[str, Any]:
     return {"distribution": "uniform", "min": least, "max": most}
 
 
 CHAT = {
-    "input_tokens": _lognormal(950, 1100, 16, 6000),
-    "output_tokens": _lognormal(135, 85, 8, 320),
+    "input_tokens": lognormal(950, 1100, 6000) | {"min": 16},
+    "output_tokens": lognormal(135, 85, 320) | {"min": 8},
 }
 LONG = {"input_tokens": _uniform(3000, 14000), "output_tokens": _uniform(20, 100)}
 FOLLOW_UP = {
-    "input_tokens": _lognormal(200, 170, 8, 1000),  # after the prefix
-    "output_tokens": _lognormal(88, 48, 8, 200),
+    "input_tokens": lognormal(200, 170, 1000) | {"min": 8},  # after the prefix
+    "output_tokens": lognormal(88, 48, 200) | {"min": 8},
 }
 FIXED = {"input_tokens": 1024, "output_tokens": 128}
 

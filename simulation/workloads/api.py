@@ -1,7 +1,5 @@
 """/api/v1/workloads/"""
 
-from typing import Any
-
 from drf_spectacular.utils import extend_schema
 from rest_framework import mixins, serializers, viewsets
 from rest_framework.decorators import action
@@ -50,9 +48,7 @@ class WorkloadViewSet(
     permission_classes = [MayUse, OwnerMayChange]
     filterset_fields = ["name", "format"]
     lookup_value_regex = r"[0-9]{1,18}"
-
-    def get_parsers(self) -> list[Any]:
-        return [MultiPartParser()]
+    parser_classes = [MultiPartParser]
 
     @extend_schema(
         request={"multipart/form-data": UPLOAD_FORM}, responses={201: WorkloadSerializer}

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from simulation.core.prefixes import scramble
 from simulation.core.workload import NO_PREFIX
 from simulation.traffic.readers.outcome import Question
 from simulation.traffic.readers.table import is_blank, is_null
 from simulation.traffic.sessions import FINEST_BLOCK, NO_SESSION
-from simulation.traffic.sharing import scramble
 from simulation.traffic.traffic import Integers, Traffic
 
 BLOCK_SIZES = [2**power for power in range(14)]

@@ -18,7 +18,7 @@ from simulation.traffic.standin.description import (
     StandIn,
     run_length,
 )
-from simulation.traffic.traffic import Integers, Traffic
+from simulation.traffic.traffic import Floats, Integers, Traffic
 
 FEWEST_REQUESTS = 5 * SMALLEST_GROUP
 FEWEST_FOR_CONGESTION = 25 * SMALLEST_GROUP  # Its narrowest range of ranks holds 4%.
@@ -28,8 +28,6 @@ EVENNESS = 2  # the gain in log-likelihood that cutting off a phase of average l
 MOST_RHYTHMS = 6
 MOST_BANDS = 8
 REQUESTS_PER_BAND = 100
-
-Floats = NDArray[np.float64]
 
 
 def fit(traffic: Traffic) -> StandIn:

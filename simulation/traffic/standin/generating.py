@@ -9,7 +9,6 @@ from dataclasses import replace
 from itertools import islice
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from simulation.inputs import BadInput
@@ -17,13 +16,11 @@ from simulation.traffic import limits
 from simulation.traffic.sharing import copied_chains
 from simulation.traffic.standin.congestion import congestion
 from simulation.traffic.standin.description import Curve, StandIn, run_length
-from simulation.traffic.traffic import Integers, Traffic, positions
+from simulation.traffic.traffic import Floats, Integers, Traffic, positions
 
 LEANING_ROUNDS = 8
 MOST_DRAWS = 32
 DRAWN_REQUESTS = 64_000  # over all draws; in a long trace chance evens out by itself
-
-Floats = NDArray[np.float64]
 
 
 def generate(stand_in: StandIn, size: int, seed: int) -> Traffic:
@@ -45,10 +42,8 @@ def generate(stand_in: StandIn, size: int, seed: int) -> Traffic:
     reused = shares[:size].clip(0, 1) * traffic.input_tokens
     classes = sorted(stand_in.prefixes, key=lambda each: each.tokens)
     lengths = np.array([each.tokens for each in classes], float)
-    class_of, distances = (
-        np.searchsorted(np.sqrt(lengths[:-1] * lengths[1:]), reused),
-        np.ones(size),
-    )
+    class_of = np.searchsorted(np.sqrt(lengths[:-1] * lengths[1:]), reused)
+    distances = np.ones(size)
     for index, each in enumerate(classes):
         members = class_of == index
         distances[members] = _values(each.distance, random.random(members.sum()))
