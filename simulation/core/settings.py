@@ -68,3 +68,9 @@ class Settings(Protocol):
         self, workload: Workload, accepted: Ints, prefixes: Prefixes, count: int
     ) -> Sequence[SchedulerInterface]:
         """One for each replica of a group that serves the `accepted` requests."""
+
+
+def padding(graph_sizes: list[int]) -> Ints:
+    """The padded size of a step, indexed by its tokens, as far as the graphs reach."""
+    sizes = np.array([0, *graph_sizes])
+    return sizes[np.searchsorted(sizes, np.arange(sizes[-1] + 1))]

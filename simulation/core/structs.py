@@ -45,6 +45,11 @@ def interpreted(method: _Method) -> _Method:
     return method
 
 
+def int_record(*names: str) -> np.dtype[Any]:
+    """The dtype of a table with these columns of whole numbers."""
+    return np.dtype([(name, np.int64) for name in names])
+
+
 @cache
 def _source_digest(folder: Path) -> str:
     """Part of a type's name, as Numba's cache only watches the file of the function called.

@@ -2,15 +2,14 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from profiling.costs.configuration import Configuration
 from profiling.costs.errors import CannotAnswer
 from profiling.costs.layers import LAYER_KINDS, Cache
+from profiling.costs.records import Gpu, Trace
 from simulation.core.settings import Settings
-
-if TYPE_CHECKING:
-    from profiling.costs.records import Gpu, Trace
+from simulation.engines.args import Args
 
 GIB = 2**30
 
@@ -19,8 +18,8 @@ class ModelOnGpu(NamedTuple):
     """What an engine is asked to start, and where."""
 
     configuration: Configuration
-    trace: "Trace"
-    gpu: "Gpu"
+    trace: Trace
+    gpu: Gpu
     sampler_bytes_per_request: float = 0.0  # Known once it is measured.
 
     @property
@@ -69,6 +68,17 @@ class Started(NamedTuple):
     memory: MemoryBudget
     chosen: dict[str, Any]  # The engine_args that the engine fills in.
     warnings: tuple[str, ...]
+
+
+def context_length(args: Args, model: ModelOnGpu, supported: int) -> int:
+    """The one asked for, or else the model's own. Raises CannotAnswer beyond what is supported."""
+    if (length := args.own("max_model_len") or model.trace.max_model_len) > supported:
+        name = model.configuration.model
+        raise CannotAnswer(
+            f"{length:,} is more than the {supported:,} tokens that {name} supports.",
+            f"engine_args.{args.ENGINE.setting('max_model_len')}",
+        )
+    return length
 
 
 def gib(size: float) -> str:

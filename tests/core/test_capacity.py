@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from profiling.costs.layers import Cache
-from simulation.engines.vllm.capacity import blocks_needed, cache_layout, longest_model_len
+from simulation.engines.vllm.capacity import blocks_needed, cache_layout
 from tests.core.helpers import ROOMY
 
 
@@ -43,9 +43,8 @@ def test_layers_are_grouped_as_vllm_groups_them(vllm, kinds):
     )
 
 
-def test_the_context_is_lowered_to_what_the_cache_holds():
-    assert longest_model_len(replace(ROOMY, max_model_len=40960, num_gpu_blocks=2554)) == 40864
-    assert longest_model_len(ROOMY) == ROOMY.max_model_len
+def test_full_attention_needs_a_block_for_each_that_the_context_begins():
+    assert (blocks_needed(ROOMY, 40864), blocks_needed(ROOMY, 40865)) == (2554, 2555)
 
 
 def test_a_window_needs_blocks_only_for_itself_and_the_steps_in_flight():

@@ -11,7 +11,6 @@ from simulation.core.batch import Batch
 from simulation.core.prefixes import Prefixes
 from simulation.core.workload import Workload
 from simulation.engines.vllm.graphs import capture_sizes
-from simulation.engines.vllm.scheduler import new_schedulers
 from simulation.engines.vllm.settings import SchedulerSettings
 from simulation.validation.recordings import SHIPPED
 from simulation.vllm_scheduler import Tokens, VllmScheduler
@@ -32,7 +31,7 @@ def settings_of(recording):
 
 
 def compiled(workload, settings):
-    return new_schedulers(workload, settings, np.arange(len(workload)), Prefixes(workload), 1)[0]
+    return settings.new_schedulers(workload, np.arange(len(workload)), Prefixes(workload), 1)[0]
 
 
 def vllms(workload, settings):

@@ -10,7 +10,6 @@ import pytest
 from simulation.core.batch import Batch
 from simulation.core.prefixes import Prefixes
 from simulation.core.workload import Workload
-from simulation.engines.sglang.scheduler import new_schedulers
 from simulation.engines.sglang.settings import SglangArgs, SglangSettings
 from simulation.validation.recordings import SHIPPED
 from tests.core.test_sglang_startup import LLAMA, start
@@ -34,7 +33,8 @@ def settings_of(recording):
 def replay(run, settings):
     """With overlap. A pass that found no work is not recorded, so those are made up again."""
     workload = Workload.from_requests(run["requests"])
-    (scheduler,) = new_schedulers(workload, settings, Prefixes(workload), 1)
+    accepted = np.arange(len(workload))
+    (scheduler,) = settings.new_schedulers(workload, accepted, Prefixes(workload), 1)
     forest, steps = scheduler.cache.forest, [Batch(len(workload)), Batch(len(workload))]
 
     def make_pass(received):

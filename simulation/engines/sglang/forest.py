@@ -5,25 +5,20 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from simulation.core.structs import Ints, Struct, interpreted
+from simulation.core.structs import Ints, Struct, int_record, interpreted
 
 NO_NODE = 0
-NODE = np.dtype(
-    [
-        (name, np.int64)
-        for name in (
-            "parent",
-            "key",  # what tells it from its siblings: the prefix that its first page ends
-            "owner",  # a request whose tokens it holds
-            "end",  # it holds those from its parent's end to here
-            "children",
-            "locks",  # the requests that hold it, and its locked children
-            "used_at",
-            "older",  # its neighbours among the leaves that can be evicted
-            "newer",
-            "next",  # in its bucket, or among the spare nodes
-        )
-    ]
+NODE = int_record(
+    "parent",
+    "key",  # what tells it from its siblings: the prefix that its first page ends
+    "owner",  # a request whose tokens it holds
+    "end",  # it holds those from its parent's end to here
+    "children",
+    "locks",  # the requests that hold it, and its locked children
+    "used_at",
+    "older",  # its neighbours among the leaves that can be evicted
+    "newer",
+    "next",  # in its bucket, or among the spare nodes
 )
 
 

@@ -5,19 +5,15 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from simulation.core.structs import int_record
 from simulation.core.workload import Workload
 
-REQUEST = np.dtype(
-    [
-        (name, np.int64)
-        for name in (
-            "prompt",
-            "wanted",  # max_new_tokens
-            "sampled",  # output tokens that the scheduler has seen
-            "computed",  # tokens that have a place in the pool
-            "node",  # the one that it has locked; NO_NODE while it waits, and once it is finished
-        )
-    ]
+REQUEST = int_record(
+    "prompt",
+    "wanted",  # max_new_tokens
+    "sampled",  # output tokens that the scheduler has seen
+    "computed",  # tokens that have a place in the pool
+    "node",  # the one that it has locked; NO_NODE while it waits, and once it is finished
 )
 Requests = Annotated[NDArray[Any], REQUEST, 1]
 

@@ -12,7 +12,7 @@ import numpy as np
 from simulation.core.batch import DECODE, IDLE, PREFILL, Batch
 from simulation.core.prefixes import Prefixes
 from simulation.core.request_queue import NO_REQUEST, RequestQueue
-from simulation.core.structs import Ids, Struct, interpreted
+from simulation.core.structs import Ids, Ints, Struct, interpreted
 from simulation.core.workload import Workload
 from simulation.engines.sglang.admission import GO_ON, POOL_FULL, Admission
 from simulation.engines.sglang.forest import NO_NODE, Forest
@@ -230,7 +230,7 @@ class SglangScheduler(Struct):
 
 
 def new_schedulers(
-    workload: Workload, settings: "SglangSettings", prefixes: Prefixes, count: int
+    settings: "SglangSettings", workload: Workload, accepted: Ints, prefixes: Prefixes, count: int
 ) -> list[SglangScheduler]:
     """A scheduler for each replica. They share the requests, and the table of tree nodes."""
     requests, behind = new_requests(workload), np.empty(len(workload), np.int64)

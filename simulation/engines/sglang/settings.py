@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from profiling.costs.engines import SGLANG
-from simulation.core.graphs import padding
-from simulation.core.prefixes import Prefixes
 from simulation.core.result import Result
+from simulation.core.settings import padding
 from simulation.core.structs import Ints
 from simulation.core.workload import Workload
 from simulation.engines.args import Args, Requests, Tokens, profiled_args
@@ -152,10 +151,7 @@ class SglangSettings(Scheduling):
         replies = np.minimum(result.output_tokens[~result.rejected], MOST_EXPECTED).mean()
         return float(replies * (1 + scheduler.FIRST_RATIO * result.peak_running))
 
-    def new_schedulers(
-        self, workload: Workload, accepted: Ints, prefixes: Prefixes, count: int
-    ) -> list[scheduler.SglangScheduler]:
-        return scheduler.new_schedulers(workload, self, prefixes, count)
+    new_schedulers = scheduler.new_schedulers
 
     # The rest are its settings by the names that the core asks for.
 

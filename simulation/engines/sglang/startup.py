@@ -7,7 +7,7 @@ from typing import Any
 from profiling.costs.errors import CannotAnswer
 from simulation.engines.sglang.graphs import prefill_sizes
 from simulation.engines.sglang.settings import SglangArgs, SglangSettings
-from simulation.engines.startup import GIB, MemoryBudget, ModelOnGpu, Started, gib
+from simulation.engines.startup import GIB, MemoryBudget, ModelOnGpu, Started, context_length, gib
 
 MIB = 2**20
 # SGLang's defaults follow the total that nvidia-smi shows, which on an H100 is this much more
@@ -43,7 +43,13 @@ def start(args: SglangArgs, model: ModelOnGpu) -> Started:
     """Raises CannotAnswer if SGLang would not start or serve."""
     gpu_bytes, weights = model.gpu.memory_bytes, model.trace.weight_bytes
     tensor_parallel_size = model.configuration.tensor_parallel_size
-    context = _context_length(args, model)
+    if any(cache.window for cache in model.paged_caches()):
+        raise CannotAnswer(
+            f"{model.configuration.model} has sliding-window layers, which Dooly does not "
+            "simulate on SGLang.",
+            "model",
+        )
+    context = context_length(args, model, model.trace.max_model_len)
     gpu_mib = (gpu_bytes + DRIVER_BYTES) / MIB
     _, chunk, *decodes = next(tier for tier in _TIERS if gpu_mib < tier[0] * 1024)
     chunk = chunk if args.chunked_prefill_size is None else args.chunked_prefill_size
@@ -106,21 +112,6 @@ def _bytes_per_token(model: ModelOnGpu) -> int:
 def _serves_images(model: ModelOnGpu) -> bool:
     family = model.trace.architecture.removesuffix("ForConditionalGeneration")
     return model.trace.model.config.get("vision_config") is not None and family not in _TEXT_ONLY
-
-
-def _context_length(args: SglangArgs, model: ModelOnGpu) -> int:
-    name, supported = model.configuration.model, model.trace.max_model_len
-    if any(cache.window for cache in model.paged_caches()):
-        raise CannotAnswer(
-            f"{name} has sliding-window layers, which Dooly does not simulate on SGLang.",
-            "model",
-        )
-    if (length := args.context_length or supported) > supported:
-        raise CannotAnswer(
-            f"{length:,} is more than the {supported:,} tokens that {name} supports.",
-            "engine_args.context_length",
-        )
-    return length
 
 
 def _largest_prefill_graph(args: SglangArgs, model: ModelOnGpu, chunk: int) -> int:

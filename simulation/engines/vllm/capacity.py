@@ -3,8 +3,7 @@
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from profiling.costs.layers import Cache
 
@@ -12,15 +11,11 @@ if TYPE_CHECKING:
     from simulation.engines.vllm.settings import SchedulerSettings
 
 
-@dataclass(frozen=True)
-class CacheLayout:
+class CacheLayout(NamedTuple):
     """Layers split into cache groups of equal size, which draw blocks from one pool."""
 
     group_windows: tuple[int | None, ...]
     bytes_per_block: int
-
-    def num_gpu_blocks(self, available_bytes: float) -> int:
-        return max(int(available_bytes // self.bytes_per_block), 0)
 
 
 def cache_layout(caches: Mapping[Cache, int], block_size: int, dtype: str) -> CacheLayout:
@@ -55,12 +50,6 @@ def blocks_needed(settings: "SchedulerSettings", max_model_len: int) -> int:
         else window_blocks(settings, window, max_model_len)
         for window in settings.group_windows
     )
-
-
-def longest_model_len(settings: "SchedulerSettings") -> int:
-    """The largest max_model_len, up to the one set, with which vLLM starts; 0 if none does."""
-    lengths = range(1, settings.max_model_len + 1)
-    return bisect_right(lengths, settings.num_gpu_blocks, key=lambda n: blocks_needed(settings, n))
 
 
 def longest_request(settings: "SchedulerSettings") -> int:

@@ -5,29 +5,25 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from simulation.core.structs import int_record
 from simulation.core.workload import Workload
 
 WAITING, RUNNING, FINISHED = range(3)
 
-REQUEST = np.dtype(
-    [
-        (name, np.int64)
-        for name in (
-            "num_tokens",  # the prompt and the output so far
-            "final_tokens",  # the prompt and the whole output
-            "computed",  # tokens whose KV is cached, or will be by a step in flight
-            "in_flight",  # those of them that belong to a step in flight
-            "placeholders",  # output tokens that steps in flight will sample
-            "slots",  # tokens that its blocks can hold
-            "hashed",  # tokens in its blocks that have been given a key for the prefix cache
-            "slide_at",  # finished tokens at which a sliding window next leaves a block behind
-            "slid",  # finished tokens when its windows last moved
-            "table",  # where its block tables start
-            "width",  # the length of its table in each cache group
-            "status",
-            "was_preempted",
-        )
-    ]
+REQUEST = int_record(
+    "num_tokens",  # the prompt and the output so far
+    "final_tokens",  # the prompt and the whole output
+    "computed",  # tokens whose KV is cached, or will be by a step in flight
+    "in_flight",  # those of them that belong to a step in flight
+    "placeholders",  # output tokens that steps in flight will sample
+    "slots",  # tokens that its blocks can hold
+    "hashed",  # tokens in its blocks that have been given a key for the prefix cache
+    "slide_at",  # finished tokens at which a sliding window next leaves a block behind
+    "slid",  # finished tokens when its windows last moved
+    "table",  # where its block tables start
+    "width",  # the length of its table in each cache group
+    "status",
+    "was_preempted",
 )
 Requests = Annotated[NDArray[Any], REQUEST, 1]
 

@@ -165,8 +165,8 @@ class Scheduler(Struct):
 
 
 def new_schedulers(
-    workload: Workload,
     settings: "SchedulerSettings",
+    workload: Workload,
     accepted: Ints,
     prefixes: Prefixes,
     count: int,

@@ -8,9 +8,8 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from profiling.costs.engines import VLLM
-from simulation.core.graphs import padding
-from simulation.core.prefixes import Prefixes
 from simulation.core.result import Result
+from simulation.core.settings import padding
 from simulation.core.structs import Ints
 from simulation.core.workload import Workload
 from simulation.engines.args import Args, Requests, Tokens, profiled_args
@@ -115,10 +114,7 @@ class SchedulerSettings(Scheduling):
     def reserved_tokens(self, result: Result) -> float:
         return 0
 
-    def new_schedulers(
-        self, workload: Workload, accepted: Ints, prefixes: Prefixes, count: int
-    ) -> list[scheduler.Scheduler]:
-        return scheduler.new_schedulers(workload, self, accepted, prefixes, count)
+    new_schedulers = scheduler.new_schedulers
 
 
 ARGS = EngineArgs

@@ -6,7 +6,7 @@ from typing import Any
 
 from profiling.costs.configuration import Configuration
 from profiling.costs.errors import CannotAnswer
-from simulation.engines.startup import MemoryBudget, ModelOnGpu, Started, gib
+from simulation.engines.startup import MemoryBudget, ModelOnGpu, Started, context_length, gib
 from simulation.engines.vllm.capacity import blocks_needed, cache_layout
 from simulation.engines.vllm.memory import memory_budget
 from simulation.engines.vllm.releases import MODELLED, release_of
@@ -17,13 +17,7 @@ FILLED = ("max_model_len", "max_num_batched_tokens", "max_num_seqs")
 
 def start(args: EngineArgs, model: ModelOnGpu) -> Started:
     config, trace = model.configuration, model.trace
-    length = args.max_model_len or trace.max_model_len
-    if length > (supported := _longest_supported(model)):
-        raise CannotAnswer(
-            f"{length:,} is more than the {supported:,} tokens that {config.model} supports.",
-            "engine_args.max_model_len",
-        )
-
+    length = context_length(args, model, _longest_supported(model))
     found, warnings = _attempt(args, model, length), []
     if not found.fits:
         longest = bisect_left(
@@ -85,7 +79,7 @@ def _attempt(args: EngineArgs, model: ModelOnGpu, max_model_len: int) -> _Attemp
     except ValueError as error:
         raise CannotAnswer(str(error), "engine_args") from None
     memory = memory_budget(model, settings, args.gpu_memory_utilization)
-    blocks = args.num_gpu_blocks_override or max(layout.num_gpu_blocks(memory.kv_cache), 1)
+    blocks = args.num_gpu_blocks_override or max(int(memory.kv_cache // layout.bytes_per_block), 1)
     return _Attempt(replace(settings, num_gpu_blocks=blocks), memory, layout.bytes_per_block)
 
 
