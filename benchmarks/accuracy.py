@@ -6,19 +6,18 @@ baseline that the tests hold the score to. A baseline is raised only with --acce
 
 import argparse
 import json
-import os
 import re
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-import django
-
-Json = dict[str, Any]
+from benchmarks.bands import calibrate, coverage_left_out
+from benchmarks.scratch import scratch_database
+from profiling.costs.engines import release
+from simulation.bands import CALIBRATION, Uncertainty
+from simulation.validation.formats import Json
 
 ROOT = Path(__file__).parents[1]
 BASELINE = ROOT / "tests" / "validation" / "baseline.json"
@@ -47,12 +46,11 @@ def scores_of(validation: Json) -> dict[str, Json]:
 
 def validate_shipped() -> Json:
     """With the bands sized anew."""
-    from simulation.bands import Uncertainty
     from simulation.validation import calibration, recordings, scoring
 
     scored = [scoring.validate(recordings.read(path)) for path in recordings.shipped_paths()]
     misses = list(calibration.misses(scored))
-    sized = calibration.calibrate(misses)
+    sized = calibrate(misses)
     for run in (run for recording in scored for run in recording["runs"]):
         terms = run["uncertainty"]
         run["error_band"] = {m: sized.band(m, Uncertainty(**terms[m])) for m in terms}
@@ -64,7 +62,7 @@ def validate_shipped() -> Json:
         "calibration": asdict(sized),
         "coverages": {
             "All": calibration.coverage(misses, sized),
-            "All, each recording left out of the sizing": calibration.coverage_left_out(misses),
+            "All, each recording left out of the sizing": coverage_left_out(misses),
             "From measured costs": calibration.coverage(measured, sized),
             "From estimated costs": calibration.coverage(others, sized),
             "The SGLang set": calibration.coverage(of_sglang, sized),
@@ -79,7 +77,6 @@ def _markdown(heads: list[str], rows: Iterable[list[str]], left: int = 1) -> str
 
 def tables(validation: Json) -> dict[str, str]:
     """For docs/accuracy.md, by the name of the comment that each stands after."""
-    from profiling.costs.engines import release
     from simulation.validation.text import percent
 
     scores = []
@@ -116,8 +113,7 @@ def with_tables(document: str, validation: Json) -> str:
 
 
 def _store(validation: Json) -> None:
-    from simulation.bands import CALIBRATION
-    from simulation.validation.published import ACCURACY
+    from simulation.validation.views import ACCURACY
 
     CALIBRATION.write_text(json.dumps(validation["calibration"], indent=2) + "\n")
     ACCURACY.write_text(json.dumps(validation, separators=(",", ":")) + "\n")
@@ -128,15 +124,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--accept-worse", action="store_true")
     accept_worse = parser.parse_args().accept_worse
-    with tempfile.TemporaryDirectory() as home:  # So that only the shipped data counts.
-        for name in [name for name in os.environ if name.startswith("DOOLY_")]:
-            del os.environ[name]
-        os.environ.update(DOOLY_HOME=home, DJANGO_SETTINGS_MODULE="dooly_web.settings")
-        django.setup()
-        from dooly_web.command import prepare_database
+    with scratch_database():
         from simulation.validation import text
 
-        prepare_database()
         exact = json.dumps(validate_shipped())
     validation = json.loads(exact, parse_float=lambda digits: float(f"{float(digits):.5g}"))
     _store(validation)

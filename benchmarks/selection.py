@@ -5,13 +5,13 @@
 The first run of a process also fits the latency models, so each search is run twice.
 """
 
-import os
 import resource
-import tempfile
 import time
 from typing import Any
 
-import django
+from benchmarks.scratch import scratch_database
+from simulation.core.simulator import warm_up
+from simulation.planning.spec import SelectionSpec
 
 MODEL = "meta-llama/Meta-Llama-3.1-8B"
 SLO = {"ttft_ms": {"p99": 500}, "tpot_ms": {"p99": 30}}
@@ -45,7 +45,6 @@ CASES = {
 
 
 def time_search(title: str, body: dict[str, Any]) -> None:
-    from simulation.planning.spec import SelectionSpec
     from simulation.selecting.models import Selection
 
     wall, cpu = time.perf_counter(), time.process_time()
@@ -62,14 +61,7 @@ def time_search(title: str, body: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as home:
-        os.environ.pop("DATABASE_URL", None)
-        os.environ.update(DOOLY_HOME=home, DJANGO_SETTINGS_MODULE="dooly_web.settings")
-        django.setup()
-        from dooly_web.command import prepare_database
-        from simulation.core.simulator import warm_up
-
-        prepare_database()
+    with scratch_database():
         warm_up()
         for title, body in CASES.items():
             for run in ("first", "second"):

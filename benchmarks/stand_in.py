@@ -1,13 +1,25 @@
 """A stand-in against its trace, in predictions: `python -m benchmarks.stand_in TRACE...`"""
 
 import argparse
-import os
 from pathlib import Path
 
-import django
 import numpy as np
 
+from simulation.config import Config
+from simulation.predict import predict
+from simulation.traffic.readers.reading import read
+from simulation.traffic.standin.fitting import fit
+from simulation.traffic.standin.generating import generate
+from simulation.traffic.traffic import Traffic
+
 FIGURES = [(metric, rank) for metric in ("ttft_ms", "tpot_ms") for rank in ("p50", "p90")]
+
+
+def figures(traffic: Traffic, speedup: float) -> list[float]:
+    assert traffic.arrival_us is not None, "The trace needs arrival times."
+    config = Config(model="meta-llama/Meta-Llama-3.1-8B", gpu="H100-SXM")
+    metrics = predict(config, traffic.workload(traffic.arrival_us / 1e6 / speedup)).metrics
+    return [metrics[metric][rank] for metric, rank in FIGURES]
 
 
 def main() -> None:
@@ -16,24 +28,6 @@ def main() -> None:
     parser.add_argument("--speedup", nargs="+", type=float, default=[1])
     parser.add_argument("--seeds", type=int, default=20)
     arguments = parser.parse_args()
-    os.environ["DJANGO_SETTINGS_MODULE"] = "dooly_web.settings"
-    django.setup()
-
-    from dooly_web.command import prepare_database
-    from simulation.config import Config
-    from simulation.predict import predict
-    from simulation.traffic.readers.reading import read
-    from simulation.traffic.standin.fitting import fit
-    from simulation.traffic.standin.generating import generate
-    from simulation.traffic.traffic import Traffic
-
-    def figures(traffic: Traffic, speedup: float) -> list[float]:
-        assert traffic.arrival_us is not None, "The trace needs arrival times."
-        config = Config(model="meta-llama/Meta-Llama-3.1-8B", gpu="H100-SXM")
-        metrics = predict(config, traffic.workload(traffic.arrival_us / 1e6 / speedup)).metrics
-        return [metrics[metric][rank] for metric, rank in FIGURES]
-
-    prepare_database()
     print("trace, speed-up: the error with seed 0 (mean ± deviation over seeds) of", *FIGURES)
     for path in arguments.traces:
         with path.open("rb") as file:

@@ -7,24 +7,22 @@ choice does not hold, or has over 15% more replicas than the fewest that do, and
 """
 
 import argparse
-import os
 import sys
-import tempfile
 import time
 from typing import Any
 
-import django
+from benchmarks.scratch import scratch_database
+from simulation.config import Config
+from simulation.deployment import resolve
+from simulation.planning.spec import SelectionSpec
+from simulation.predict import predict_deployment
+from simulation.traffic.spec import WorkloadSpec
 
 REQUESTS, SEEDS = 60_000, (1, 2, 3)
 MOST_WASTE = 1.15
 
 
 def holds(config: dict[str, Any], traffic: dict[str, Any], limit_ms: float) -> bool:
-    from simulation.config import Config
-    from simulation.deployment import resolve
-    from simulation.predict import predict_deployment
-    from simulation.traffic.spec import WorkloadSpec
-
     deployment = resolve(Config.model_validate(config))
     for seed in SEEDS:
         batch = traffic | {"num_requests": REQUESTS, "seed": seed}
@@ -36,7 +34,6 @@ def holds(config: dict[str, Any], traffic: dict[str, Any], limit_ms: float) -> b
 
 
 def check(space: dict[str, Any], traffic: dict[str, Any], limit_ms: float) -> bool:
-    from simulation.planning.spec import SelectionSpec
     from simulation.selecting.models import Selection
 
     body = {
@@ -72,13 +69,7 @@ def main() -> int:
     parser.add_argument("--rates", type=float, nargs="+", default=[20, 200, 500])
     parser.add_argument("--ttft-ms", type=float, default=500, help="the bound on p99")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as home:
-        os.environ.pop("DATABASE_URL", None)
-        os.environ.update(DOOLY_HOME=home, DJANGO_SETTINGS_MODULE="dooly_web.settings")
-        django.setup()
-        from dooly_web.command import prepare_database
-
-        prepare_database()
+    with scratch_database():
         passed = [
             check({"model": [options.model], **gpu}, traffic, options.ttft_ms)
             for rate in options.rates

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 from html import escape
-from typing import Any
 
+from simulation.validation.formats import Json
 from simulation.validation.scoring import METRICS
 
-Json = dict[str, Any]
 Series = Mapping[str, Sequence[tuple[str, Json]]]  # by name, its runs and their labels
 
 COLOURS = 8

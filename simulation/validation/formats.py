@@ -9,6 +9,7 @@ from simulation.traffic import limits
 
 STEP_PHASES = PHASES[: UPDATE + 1]
 
+Json = dict[str, Any]
 Time = Annotated[float, Field(ge=0, le=1e10)]
 Duration = Annotated[float, Field(gt=0, le=1e10)]
 Index = Annotated[int, Field(ge=0, le=limits.MAX_TOKENS)]

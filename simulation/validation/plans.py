@@ -1,15 +1,13 @@
 """The plan that tells the probe which engine to start and which requests to send it."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from simulation.core.workload import NO_PREFIX, Workload
 from simulation.deployment import Launch
 from simulation.inputs import BadInput
-
-Json = dict[str, Any]
+from simulation.validation.formats import Json
 
 
 def make_plan(deployment: Launch, runs: Mapping[str, Workload], time_steps: bool) -> Json:

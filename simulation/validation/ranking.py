@@ -8,8 +8,7 @@ from typing import Any
 
 from profiling.costs.engines import release
 from simulation.bands import METRICS
-
-Json = dict[str, Any]
+from simulation.validation.formats import Json
 
 CLEAR_GAP = 0.1  # Engines that are measured closer than this may be predicted in either order.
 

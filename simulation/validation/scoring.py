@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
@@ -13,10 +12,9 @@ from simulation.core.workload import Workload
 from simulation.inputs import BadInput
 from simulation.predict import Prediction, ensure_traces, predict
 from simulation.validation import calibration, ranking, step_kinds
+from simulation.validation.formats import Json
 from simulation.validation.recordings import Floats, RecordedRun, Recording
 from simulation.validation.replay import replay
-
-Json = dict[str, Any]
 
 METRICS = {"ttft_ms": "TTFT", "tpot_ms": "TPOT"}
 REPEAT = "-again"  # A run so named shows the engine's own noise, and is not scored.

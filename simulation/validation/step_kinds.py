@@ -4,13 +4,10 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any
 
 from simulation.core import costs
-from simulation.validation.formats import STEP_PHASES
+from simulation.validation.formats import STEP_PHASES, Json
 from simulation.validation.replay import TimedStep
-
-Json = dict[str, Any]
 
 MODE_NAMES = {costs.FULL: "decode", costs.PIECEWISE: "piecewise", costs.NO_GRAPH: "no graph"}
 LARGEST_OF_SIZE = (4, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192)  # in tokens

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from simulation.bands import PERCENTILES
+from simulation.validation.formats import Json
 from simulation.validation.ranking import CLEAR_GAP
-from simulation.validation.scoring import METRICS, Json
+from simulation.validation.scoring import METRICS
 
 
 def percent(value: float | None, sign: str = "") -> str:

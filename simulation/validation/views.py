@@ -1,13 +1,25 @@
 """The Accuracy pages. They show the stored validation, and simulate nothing."""
 
+import json
+from functools import cache
+from pathlib import Path
+
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from profiling.costs.engines import SGLANG, release
 from simulation.validation import charts
-from simulation.validation.published import stored_accuracy
+from simulation.validation.formats import Json
 from simulation.validation.ranking import CLEAR_GAP
 from simulation.validation.scoring import METRICS
+
+ACCURACY = Path(__file__).parent / "data" / "accuracy.json"
+
+
+@cache
+def stored_accuracy() -> Json:
+    """Shared between callers, so not to be written to."""
+    return json.loads(ACCURACY.read_bytes())
 
 
 def overview(request: HttpRequest) -> HttpResponse:
@@ -60,7 +72,7 @@ def recording(request: HttpRequest, name: str) -> HttpResponse:
     return render(request, "validation/recording.html", context)
 
 
-def _row(run: charts.Json, metric: str) -> charts.Json:
+def _row(run: Json, metric: str) -> Json:
     band, cells = run["error_band"][metric], []
     for name, measured in run["measured"].get(metric, {}).items():
         predicted = run["predicted"][metric][name]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.bands import calibrate, coverage_left_out
 from simulation import bands
 from simulation.bands import METRICS, Calibration, Uncertainty
 from simulation.core.workload import Workload
@@ -79,7 +80,7 @@ TRUTH = Calibration({"ttft_ms": 0.15, "tpot_ms": 0.04}, held_out_weight=0.5, hos
 
 def test_calibration_finds_the_bands_that_the_errors_were_drawn_from():
     seen = drawn_misses(TRUTH)
-    found = calibration.calibrate(seen)
+    found = calibrate(seen)
     for miss in seen[::50]:
         true_band = TRUTH.band(miss.metric, miss.uncertainty)
         assert found.band(miss.metric, miss.uncertainty) == pytest.approx(true_band, rel=0.2)
@@ -90,18 +91,18 @@ def test_calibration_finds_the_bands_that_the_errors_were_drawn_from():
 def test_a_recording_that_is_left_out_cannot_widen_its_own_bands():
     seen = drawn_misses(TRUTH, recordings=2, size=30)
     seen = [miss._replace(error=5.0) if miss.recording == "0" else miss for miss in seen]
-    assert calibration.coverage_left_out(seen)["ttft_ms"]["inside"] == 0.5
+    assert coverage_left_out(seen)["ttft_ms"]["inside"] == 0.5
 
 
 def test_predictions_from_estimates_do_not_size_the_bands():
     seen = drawn_misses(TRUTH, size=10)
     lucky = [miss._replace(error=0.0, source="estimated") for miss in seen]
-    assert calibration.calibrate(seen + lucky) == calibration.calibrate(seen)
+    assert calibrate(seen + lucky) == calibrate(seen)
 
 
 def test_estimates_that_miss_widen_only_the_bands_of_estimates():
     seen = drawn_misses(TRUTH, size=10)
     why = Uncertainty(0.05, 0, 0, 1, measured=False)
-    found = calibration.calibrate(seen + [Miss("far", m, 0.5, why, "estimated") for m in METRICS])
-    assert found.floor == calibration.calibrate(seen).floor
+    found = calibrate(seen + [Miss("far", m, 0.5, why, "estimated") for m in METRICS])
+    assert found.floor == calibrate(seen).floor
     assert found.band("ttft_ms", why) == pytest.approx(0.5, abs=0.002)

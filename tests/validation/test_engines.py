@@ -9,7 +9,7 @@ from django.core.management import CommandError
 from simulation.config import Config
 from simulation.core.workload import Workload
 from simulation.predict import predict
-from simulation.validation.published import stored_accuracy
+from simulation.validation.views import stored_accuracy
 from tests.latency import fixtures
 from tests.latency.made_up import SGLANG
 from tests.validation.made_up import CONFIG, recording, run_of, workload, write

@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from simulation.validation.published import stored_accuracy
+from simulation.validation.views import stored_accuracy
 
 
 def test_the_page_plots_every_percentile_and_leads_to_each_recordings_steps(page):

@@ -9,7 +9,7 @@ from django.db import transaction
 from benchmarks import accuracy
 from profiling.latency import shipped
 from simulation.bands import METRICS, stored_calibration
-from simulation.validation.published import stored_accuracy
+from simulation.validation.views import stored_accuracy
 
 pytestmark = pytest.mark.django_db
 

@@ -9,7 +9,7 @@ from typing import Any
 from dooly_web.command import DatabaseCommand
 from simulation.bands import stored_calibration
 from simulation.validation import flags, recordings, scoring, text
-from simulation.validation.scoring import Json
+from simulation.validation.formats import Json
 
 
 class Command(DatabaseCommand):
