@@ -23,12 +23,8 @@ def rankings(recordings: Iterable[Json]) -> Iterator[Json]:
             key = config["model"], config["gpu"], run["name"], run["digest"], json.dumps(config)
             alike[key].setdefault(backend, run)
     for (model, gpu, name, *_), runs in alike.items():
-        for metric in METRICS:
-            if len(runs) > 1 and all(metric in run["measured"] for run in runs.values()):
-                orders = {side: _order(runs, side, metric) for side in ("measured", "predicted")}
-                same = list(orders["measured"]) == list(orders["predicted"])
-                where = {"model": model, "gpu": gpu, "run": name, "metric": metric}
-                yield {**where, **orders, "same": same}
+        if len(runs) > 1:
+            yield from ({"model": model, "gpu": gpu, "run": name} | each for each in _orders(runs))
 
 
 def engine_picks(recordings: Iterable[Json]) -> Iterator[Json]:
@@ -54,13 +50,18 @@ def _name(config: Json) -> str:
 
 
 def _picks(runs: dict[str, Json]) -> Iterator[Json]:
+    for each in _orders(runs):
+        faster, slower = each["measured"].values()
+        gap = slower / faster - 1
+        yield each | {"gap": gap, "clear": gap > CLEAR_GAP}
+
+
+def _orders(runs: dict[str, Json]) -> Iterator[Json]:
     for metric in METRICS:
         if all(metric in run["measured"] for run in runs.values()):
             orders = {side: _order(runs, side, metric) for side in ("measured", "predicted")}
-            faster, slower = orders["measured"].values()
             same = list(orders["measured"]) == list(orders["predicted"])
-            gap = slower / faster - 1
-            yield {"metric": metric, **orders, "gap": gap, "clear": gap > CLEAR_GAP, "same": same}
+            yield {"metric": metric, **orders, "same": same}
 
 
 def _order(runs: dict[str, Json], side: str, metric: str) -> dict[str, float]:

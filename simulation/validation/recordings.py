@@ -1,14 +1,13 @@
 """Reads what the real engine did: a recording, or the result of `vllm bench serve`."""
 
 import json
-import lzma
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from xopen import xopen
 
 from profiling.costs import snapshot
 from profiling.costs.configuration import SETTINGS
@@ -19,18 +18,16 @@ from simulation.core.workload import Workload
 from simulation.engines.registry import ARGS
 from simulation.inputs import BadInput
 from simulation.traffic.readers import bench
+from simulation.traffic.traffic import Floats
 from simulation.validation import formats
 
 SHIPPED = Path(__file__).parent / "data" / "recordings"
 GROUPS = ("reference", "further", "sglang")  # the folders in it
 MOST_BYTES = 2**29  # once unpacked
-XZ_MAGIC = b"\xfd7zXZ\0"
 BENCH_RUN = "bench"
 BENCH_METADATA = (
     "gpu", "engine", "engine_version", "attention_backend", "tensor_parallel_size", "sampling",
 )  # fmt: skip
-
-Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,14 +67,11 @@ def read(path: Path, given: Mapping[str, Any] | None = None) -> Recording:
 
 def _load(path: Path) -> Any:
     try:
-        with path.open("rb") as file:
-            packed = file.peek(len(XZ_MAGIC)).startswith(XZ_MAGIC)
-            with lzma.open(file) if packed else file as unpacked:
-                data = unpacked.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise BadInput(f"Cannot read it: {error.strerror}.") from None
-    except (lzma.LZMAError, EOFError):
-        raise BadInput("The compressed file is damaged or cut short.") from None
+        with xopen(path, "rb", threads=0) as file:
+            data = file.read(MOST_BYTES + 1)
+    except Exception as error:  # Each decompressor has errors of its own.
+        cause = getattr(error, "strerror", None) or "the compressed file is damaged or cut short"
+        raise BadInput(f"Cannot read it: {cause}.") from None
     if len(data) > MOST_BYTES:
         raise BadInput(f"It holds more than {MOST_BYTES // 2**20} MiB.")
     try:

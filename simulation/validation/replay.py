@@ -19,7 +19,6 @@ from simulation.core import costs
 from simulation.core.batch import DECODE, PREFILL, Batch
 from simulation.core.step_timer import StepTimer
 from simulation.deployment import Deployment
-from simulation.engines.sglang.settings import SglangSettings
 from simulation.inputs import BadInput
 from simulation.validation.formats import STEP_PHASES, Step
 from simulation.validation.recordings import RecordedRun
@@ -29,7 +28,6 @@ from simulation.validation.recordings import RecordedRun
 class TimedStep:
     recorded: Step
     mode: int
-    requests: int
     tokens: int
     host_ms: dict[str, float]  # by phase; `plan` includes any wait for the GPU
     gpu_ms: float  # the GPU's work
@@ -43,6 +41,7 @@ class TimedStep:
 class _Replay:
     def __init__(self, run: RecordedRun, deployment: Deployment) -> None:
         self.settings, self.costs = deployment.settings, deployment.step_costs()
+        self.engine = deployment.config.engine_args.ENGINE
         self.timer = StepTimer(self.settings, self.costs)
         self.batch = Batch(self.settings.max_num_seqs)
         self.lengths = run.workload.input_tokens.tolist()
@@ -68,8 +67,7 @@ class _Replay:
             self.lengths[request] = max(self.lengths[request], computed + scheduled)
 
         phases = self.costs.host_ms[: len(STEP_PHASES), batch.mode] @ batch.features
-        waits = self.costs.prefill_waits_for_gpu and batch.mode != costs.FULL
-        if waits or self.costs.waits_for_gpu:
+        if self.timer.waits_for(batch):
             ready_s = self.now_s + phases[: costs.PLAN].sum() * 1e-3
             self.stalled_s = max(self.gpu_free_s - ready_s, 0.0)
             phases[costs.PLAN] += self.stalled_s * 1e3
@@ -77,7 +75,6 @@ class _Replay:
         timed = TimedStep(
             recorded=step,
             mode=batch.mode,
-            requests=batch.size,
             tokens=batch.tokens,
             host_ms=dict(zip(STEP_PHASES, phases.tolist(), strict=True)),
             gpu_ms=batch.gpu_ms,
@@ -108,21 +105,15 @@ class _Replay:
         batch, size, settings = self.batch, len(step.batch), self.settings
         requests, computed, scheduled = np.array(step.batch).T
         if size > settings.max_num_seqs or scheduled.sum() > settings.max_num_batched_tokens:
-            raise BadInput(
-                f"The step at {step.scheduled_s} s is larger than {self._limits()} allows."
-            )
-        if isinstance(settings, SglangSettings):  # A prefill's first row has prompt left.
+            names = map(self.engine.setting, ("max_num_seqs", "max_num_batched_tokens"))
+            limits = " or ".join(f"{name} ({getattr(settings, name)})" for name in names)
+            raise BadInput(f"The step at {step.scheduled_s} s is larger than {limits} allows.")
+        if not self.engine.mixes_steps:  # A prefill's first row has prompt left.
             has_prompt = admitted or computed[0] < self.lengths[requests[0]] or scheduled[0] > 1
             batch.kind = PREFILL if has_prompt else DECODE
         batch.computed[:size], batch.scheduled[:size] = computed, scheduled
         batch.size, batch.tokens, batch.num_admitted = size, scheduled.sum(), admitted
         return batch
-
-    def _limits(self) -> str:
-        names = "max_num_seqs", "max_num_batched_tokens"
-        if isinstance(self.settings, SglangSettings):
-            names = "max_running_requests", "chunked_prefill_size"
-        return " or ".join(f"{name} ({getattr(self.settings, name)})" for name in names)
 
 
 def _calls(steps: Sequence[Step]) -> Iterator[tuple[bool, Step]]:

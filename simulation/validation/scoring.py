@@ -11,9 +11,10 @@ from simulation.bands import PERCENTILES, Calibration
 from simulation.core.workload import Workload
 from simulation.inputs import BadInput
 from simulation.predict import Prediction, ensure_traces, predict
+from simulation.traffic.traffic import Floats
 from simulation.validation import calibration, ranking, step_kinds
 from simulation.validation.formats import Json
-from simulation.validation.recordings import Floats, RecordedRun, Recording
+from simulation.validation.recordings import RecordedRun, Recording
 from simulation.validation.replay import replay
 
 METRICS = {"ttft_ms": "TTFT", "tpot_ms": "TPOT"}

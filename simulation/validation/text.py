@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from tabulate import tabulate
+
 from simulation.bands import PERCENTILES
 from simulation.validation.formats import Json
 from simulation.validation.ranking import CLEAR_GAP
@@ -12,15 +14,10 @@ def percent(value: float | None, sign: str = "") -> str:
     return "-" if value is None else f"{value:{sign}.1%}"
 
 
-def _table(rows: Sequence[Sequence[str]], left: int = 1) -> Iterator[str]:
+def _table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
     """The first `left` columns are aligned to the left, and the others to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (
-            cell.ljust(width) if index < left else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        yield "  ".join(cells).rstrip()
+    sides = ["left"] * left + ["right"] * (len(rows[0]) - left)
+    return tabulate(rows, tablefmt="plain", colalign=sides, disable_numparse=True)
 
 
 def summary(validation: Json) -> Iterator[str]:
@@ -40,8 +37,8 @@ def summary(validation: Json) -> Iterator[str]:
         )
     means = {f"mean of {group}": score for group, score in validation["groups"].items()}
     for name, score in (means | {"mean": validation["score"]}).items():
-        rows.append([name, "", *map(percent, score.values()), *[""] * 4])
-    yield from _table(rows, left=2)
+        rows.append([name, "", *map(percent, score.values())])
+    yield _table(rows, left=2)
     yield ""
     for metric, tally in validation["coverage"].items():
         yield (
@@ -80,7 +77,7 @@ def runs(recording: Json) -> Iterator[str]:
                 rows[-1] += [percent(error, "+") for error in errors]
             else:
                 rows[-1] += ["-"] * (2 + len(PERCENTILES))
-    yield from _table(rows)
+    yield _table(rows)
 
 
 def steps(kinds: Sequence[Json]) -> Iterator[str]:
@@ -92,7 +89,7 @@ def steps(kinds: Sequence[Json]) -> Iterator[str]:
         rows[-1] += [f"{kind[side]:.2f}" for side in ("measured_ms", "predicted_ms")]
         rows[-1] += [percent(kind["error"], "+"), percent(kind["error_share"], "+")]
         rows[-1] += [f"{kind[f'predicted_{part}_ms']:.2f}" for part in ("host", "gpu", "attention")]
-    yield from _table(rows, left=len(heads))
+    yield _table(rows, left=len(heads))
     if timed := [kind for kind in kinds if "phases" in kind]:
         rows = [[*heads, *timed[0]["phases"]]]
         for kind in timed:
@@ -101,7 +98,7 @@ def steps(kinds: Sequence[Json]) -> Iterator[str]:
             )
             rows.append([*_kind(kind), *pairs])
         yield "\nBy phase, measured/predicted ms:"
-        yield from _table(rows, left=len(heads))
+        yield _table(rows, left=len(heads))
 
 
 def _kind(kind: Json) -> list[str]:

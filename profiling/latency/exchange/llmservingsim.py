@@ -6,9 +6,7 @@ from itertools import product
 from typing import Any
 
 from profiling.latency.exchange.roles import Roles, ladder
-from profiling.latency.exchange.tables import as_csv
-
-Row = dict[str, Any]
+from profiling.latency.exchange.tables import Row, as_csv
 
 SHORT_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 # Each layer's roles, and how often the simulator calls it in a block; 0 is once in a step.

@@ -2,11 +2,13 @@
 
 import csv
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
+Row = dict[str, Any]
 
-def as_csv(rows: Iterable[Mapping[str, Any]]) -> str:
+
+def as_csv(rows: Iterable[Row]) -> str:
     """The first row's keys are the columns."""
     listed, text = list(rows), io.StringIO()
     writer = csv.DictWriter(text, listed[0], lineterminator="\n")

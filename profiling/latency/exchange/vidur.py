@@ -1,7 +1,6 @@
 """The three tables that Vidur's execution-time predictor trains on. Times are ms for one layer."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from profiling.costs import snapshot
 from profiling.costs.collectives import WORLD_SIZES
@@ -10,9 +9,7 @@ from profiling.costs.formats import SignatureFields, Subject
 from profiling.costs.records import Place
 from profiling.costs.sourcing import Origin, find_origin
 from profiling.latency.exchange.roles import Roles, ladder
-from profiling.latency.exchange.tables import as_csv
-
-Row = dict[str, Any]
+from profiling.latency.exchange.tables import Row, as_csv
 
 # Each column's roles, and its share of them.
 COLUMNS = {
@@ -116,10 +113,8 @@ def _all_reduce(exported: Sequence[Roles]) -> Iterator[Row]:
 def _all_reduce_origin(exported: Sequence[Roles], count: int) -> Origin:
     """The traced one, which may have been measured; for another size, the published figures."""
     for operation, origin in (part for roles in exported for part in roles.collectives):
-        if (operation.signature.op, operation.signature.dims["world_size"]) == (
-            "all_reduce",
-            count,
-        ):
+        signature = operation.signature
+        if signature.op == "all_reduce" and signature.dims["world_size"] == count:
             return origin
     first = exported[0]
     dims = {"width": first.shape.hidden_size, "world_size": count}
