@@ -77,7 +77,7 @@ def _load(path: Path) -> Any:
     try:
         return json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise BadInput(f"It is not JSON, plain or compressed with xz: {error}") from None
+        raise BadInput(f"It is not JSON, plain or compressed: {error}") from None
 
 
 def _gpu_name(name: str) -> str:
