@@ -1,7 +1,5 @@
 """The probe's command line. It needs torch and the engine, but no Django and no database."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os
@@ -9,14 +7,11 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 from profiling.costs.configuration import SETTINGS, TRACE_SETTINGS, trace_settings
-from profiling.probe import engines, plans, shares
+from profiling.probe import Json, engines, plans, shares
 from profiling.probe.errors import ProbeError, describe_error
 from profiling.probe.lines import take_stdout, write_line
-
-Json = dict[str, Any]
 
 
 def _read(path: Path) -> Json:

@@ -3,20 +3,15 @@
 python -m profiling.probe.catalog FOLDER OUT.jsonl.xz [--engine ENGINE]
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import lzma
 import sys
 from pathlib import Path
-from typing import Any
 
 from profiling.costs.configuration import SETTINGS
-from profiling.probe import engines
+from profiling.probe import Json, engines
 from profiling.probe.errors import describe_error
-
-Json = dict[str, Any]
 
 _LARGE_BYTES = 50 * 2**30  # a model this large is also traced for 2, 4 and 8 GPUs
 _NOT_ARCHITECTURE = {"_name_or_path", "auto_map", "transformers_version", "task_specific_params"}

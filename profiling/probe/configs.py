@@ -1,23 +1,20 @@
 """Variants of a model's config.json, and the folder that an engine reads one from."""
 
-from __future__ import annotations
-
 import copy
 import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-Config = dict[str, Any]
+from profiling.probe import Json
 
 SMALL_VOCABULARY = 8192
 _NARROW_KV_HEADS = 2
 
 
 @contextmanager
-def model_folder(config: Config) -> Iterator[str]:
+def model_folder(config: Json) -> Iterator[str]:
     """A folder with only this config. `auto_map` goes, so that no remote code is ever asked for."""
     with tempfile.TemporaryDirectory() as folder:
         kept = {key: value for key, value in config.items() if key != "auto_map"}
@@ -25,12 +22,12 @@ def model_folder(config: Config) -> Iterator[str]:
         yield folder
 
 
-def _text_part(config: Config) -> Config:
-    part: Config = config.get("text_config", config)
+def _text_part(config: Json) -> Json:
+    part: Json = config.get("text_config", config)
     return part
 
 
-def shallow(config: Config, layers: int) -> Config:
+def shallow(config: Json, layers: int) -> Json:
     """The model's first layers."""
     config = copy.deepcopy(config)
     text = _text_part(config)
@@ -40,14 +37,14 @@ def shallow(config: Config, layers: int) -> Config:
     return config
 
 
-def small_vocabulary(config: Config) -> Config:
+def small_vocabulary(config: Json) -> Json:
     config = copy.deepcopy(config)
     text = _text_part(config)
     text.update(vocab_size=SMALL_VOCABULARY, bos_token_id=0, eos_token_id=0, pad_token_id=0)
     return config
 
 
-def narrow(config: Config) -> Config:
+def narrow(config: Json) -> Json:
     """A copy that launches the same kernels but gives the GPU almost nothing to do."""
     config = small_vocabulary(config)
     text = _text_part(config)
@@ -64,7 +61,7 @@ def narrow(config: Config) -> Config:
     return config
 
 
-def narrow_cache_bytes(config: Config, tokens: int) -> int:
+def narrow_cache_bytes(config: Json, tokens: int) -> int:
     """The cache that holds this many tokens of a narrow copy."""
     text = _text_part(config)
     layers = text.get("num_hidden_layers") or text.get("n_layer") or 32

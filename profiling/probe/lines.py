@@ -1,7 +1,5 @@
 """Results leave a probe's process as lines of JSON."""
 
-from __future__ import annotations
-
 import json
 import os
 from typing import Any, TextIO

@@ -1,7 +1,5 @@
 """Runs a plan in worker processes, and gives a line for each signature as it finishes."""
 
-from __future__ import annotations
-
 import json
 import os
 import queue
@@ -16,11 +14,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from profiling.probe import engines, provenance, shares
+from profiling.probe import Json, engines, provenance, shares
 from profiling.probe.errors import ProbeError
 from profiling.probe.results import failed
-
-Json = dict[str, Any]
 
 _PLAN_KEYS = ("gpu", "device_names", "engine", "engine_version", "models", "tasks")
 _TASK_KEYS = ("signature", "model", "recipe", "limits")

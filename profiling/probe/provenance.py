@@ -1,7 +1,5 @@
 """Where and when a measurement was made."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import platform
 import re
@@ -9,7 +7,8 @@ import subprocess
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+
+from profiling.probe import Json
 
 _LIBRARIES = ("torch", "triton", "flashinfer-python", "transformers")
 
@@ -30,7 +29,7 @@ def _driver() -> str:
     return ""
 
 
-def describe() -> dict[str, Any]:
+def describe() -> Json:
     """A machine with no GPU calls its device `CPU`, so that no plan for a GPU runs on it."""
     import torch
 

@@ -4,8 +4,6 @@ A rank that fails leaves the others waiting for ever, so the worker only watches
 them all, gives up that one signature, and starts new ones for the rest.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import subprocess
@@ -18,12 +16,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from profiling.probe import Json
 from profiling.probe.engines import Adapter
 from profiling.probe.errors import ProbeError, describe_error
 from profiling.probe.results import failed, measured
 from profiling.probe.turns import Turns
-
-Json = dict[str, Any]
 
 PATIENCE_S = 900.0  # for the ranks to connect, and then for each signature
 _POLL_S = 0.2

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from profiling.probe import Json
 
 if TYPE_CHECKING:
     from profiling.probe.sweeps.bench import Sweep
-
-Json = dict[str, Any]
 
 
 def failed(task: Json, error: str) -> Json:

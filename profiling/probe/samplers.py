@@ -1,7 +1,5 @@
 """The ways to sample that run other kernels, and the request that stands for each."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 GREEDY = "greedy"

@@ -1,12 +1,10 @@
 """Deals a plan's tasks out to worker processes."""
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 from typing import Any
 
-Json = dict[str, Any]
+from profiling.probe import Json
 
 # Rough seconds of compiling and building, to even out the shares.
 _PREPARATION = {"program": 0.3, "compiled": 4.0, "attention": 6.0, "module": 20.0, "sampler": 4.0}

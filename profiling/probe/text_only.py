@@ -1,11 +1,8 @@
 """The settings with which vLLM serves only a model's text part, which is all that is traced."""
 
-from __future__ import annotations
-
 import re
-from typing import Any
 
-from profiling.probe.configs import Config
+from profiling.probe import Json
 
 _TEXT_ARCHITECTURE = re.compile(r"(ForCausalLM|LMHeadModel)$")
 # vLLM's multimodal architectures that are named like text models.
@@ -14,18 +11,18 @@ _OTHER_MEDIA = re.compile(r"VL|OCR|Omni|Ovis|Molmo|Moondream|Kimia|(\dV|MM)For")
 _PREFIX_LMS = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "umm")
 
 
-def may_be_multimodal(architecture: str, config: Config) -> bool:
+def may_be_multimodal(architecture: str, config: Json) -> bool:
     """It errs towards yes: `language_model_only` does nothing to a text model."""
     has_parts = any(f"{part}_config" in config for part in ("text", "vision", "audio"))
     is_named_text = _TEXT_ARCHITECTURE.search(architecture)
     return has_parts or not is_named_text or bool(_OTHER_MEDIA.search(architecture))
 
 
-def engine_args(config: Config) -> dict[str, Any]:
+def engine_args(config: Json) -> Json:
     """`language_model_only` drops the encoders. vLLM 0.26 then still refuses every attention
     backend that could not run images, so the config must also stop asking for that.
     """
-    overrides: dict[str, Any] = {}
+    overrides: Json = {}
     if config.get("is_mm_prefix_lm", config.get("model_type") in _PREFIX_LMS):
         overrides["is_mm_prefix_lm"] = False
     causal = {"use_bidirectional_attention": None}

@@ -4,8 +4,6 @@ Most of a profile's time goes on imports and compilers, while the GPU idles. The
 so a process that dies gives it up.
 """
 
-from __future__ import annotations
-
 import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Which releases of an engine its adapter supports, and for what."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import os
 from dataclasses import dataclass

@@ -10,8 +10,9 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from profiling.probe import Json
 from profiling.probe.engines import Adapter
 from profiling.probe.errors import ProbeError, describe_error
 from profiling.probe.lines import take_stdout, write_line
@@ -20,8 +21,6 @@ from profiling.probe.turns import Turns
 
 if TYPE_CHECKING:
     from profiling.probe.sweeps.bench import Bench
-
-Json = dict[str, Any]
 
 
 @contextmanager

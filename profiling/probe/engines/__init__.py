@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from profiling.probe import Json
 from profiling.probe.engines.description import Engine
 from profiling.probe.errors import ProbeError
 
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from profiling.probe.sweeps.bench import Bench
     from profiling.probe.sweeps.collective_bench import Communicator
 
-Json = dict[str, Any]
 
 DEFAULT = "vllm"
 _FOLDERS = (each.name for each in pkgutil.iter_modules(__path__) if each.ispkg)

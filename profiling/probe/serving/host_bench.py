@@ -5,8 +5,6 @@ host never waits for it. A GPU that is held up on purpose shows the rest: the en
 kernels, and whether planning attention waits for the GPU.
 """
 
-from __future__ import annotations
-
 import math
 import random
 import statistics
@@ -16,13 +14,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 
+from profiling.probe import Json
 from profiling.probe.samplers import GREEDY, SAMPLERS
 from profiling.probe.serving import host_points
 from profiling.probe.serving.host_points import delivery_samples, points
 from profiling.probe.serving.http_bench import HttpBench
 from profiling.probe.serving.session import Served, Session
 from profiling.probe.sweeps import timing
-from profiling.probe.sweeps.bench import Json, Sweep
+from profiling.probe.sweeps.bench import Sweep
 
 CONTEXT = 8192
 STALL_MS = 12.0

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any
 
+from profiling.probe import Json
 from profiling.probe.sweeps import timing
 
 if TYPE_CHECKING:
     from profiling.probe.serving.session import Served
 
-Json = dict[str, Any]
 Sample = tuple[Json, float]  # where on the axis, and milliseconds
 
 # The marks between which each phase of a step lies.

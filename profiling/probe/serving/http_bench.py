@@ -1,7 +1,5 @@
 """Measures what an engine's HTTP server and a tokenizer add to its front end."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import random
@@ -18,9 +16,10 @@ import uvicorn
 from tokenizers import ByteLevelBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
+from profiling.probe import Json
 from profiling.probe.configs import SMALL_VOCABULARY
 from profiling.probe.serving.host_points import Sample, delivery_samples, request_samples
-from profiling.probe.serving.session import Json, Served, Session
+from profiling.probe.serving.session import Served, Session
 
 _ENGLISH = " ".join(" ".join(topics.values()).split())  # Python's own help text
 _STEP_MS = 15.0  # long enough for the server to send one step's tokens before the next's come
@@ -53,7 +52,7 @@ class HttpBench(ABC):
         return {}
 
     async def _start(self, listener: socket.socket) -> None:
-        config = uvicorn.Config(await self._app(), log_level="warning", lifespan="off")
+        config = uvicorn.Json(await self._app(), log_level="warning", lifespan="off")
         server = uvicorn.Server(config)
         config.load()
         server.lifespan = config.lifespan_class(config)

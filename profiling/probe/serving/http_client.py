@@ -3,17 +3,14 @@
 Takes the port and the number of clients as arguments, and the requests' bodies on standard input.
 """
 
-from __future__ import annotations
-
 import asyncio
 import json
 import sys
 from time import monotonic
-from typing import Any
 
 import aiohttp
 
-Json = dict[str, Any]
+from profiling.probe import Json
 
 
 async def send_all(port: int, concurrency: int, bodies: list[Json]) -> list[Json]:

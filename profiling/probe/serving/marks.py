@@ -3,8 +3,6 @@
 Times are `time.monotonic()`, which all processes of a machine share.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from time import monotonic
@@ -12,9 +10,8 @@ from typing import Any
 
 import torch
 
+from profiling.probe import Json
 from profiling.probe.sweeps import timing
-
-Json = dict[str, Any]
 
 
 def nothing(*_: Any) -> None:

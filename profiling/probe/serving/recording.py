@@ -1,7 +1,5 @@
 """Serves workloads on a real engine, and writes down every request and every step."""
 
-from __future__ import annotations
-
 import json
 import lzma
 import os
@@ -12,11 +10,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from profiling.probe import configs, provenance
+from profiling.probe import Json, configs, provenance
 from profiling.probe.errors import ProbeError
 from profiling.probe.samplers import GREEDY, SAMPLERS
 from profiling.probe.serving.host_points import STEP_PHASES
-from profiling.probe.serving.session import Json, Served, Session
+from profiling.probe.serving.session import Served, Session
 from profiling.probe.turns import Turns
 
 _GIVEN = ("input_tokens", "output_tokens", "arrival_s", "prefix_id", "prefix_tokens")

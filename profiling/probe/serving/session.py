@@ -1,7 +1,5 @@
 """A real engine with random weights, which serves workloads and notes what happened when."""
 
-from __future__ import annotations
-
 import asyncio
 import random
 from abc import ABC, abstractmethod
@@ -11,9 +9,8 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
+from profiling.probe import Json
 from profiling.probe.samplers import GREEDY, SAMPLERS
-
-Json = dict[str, Any]
 
 _SMALLEST_TOKEN = 300  # above the usual special tokens
 

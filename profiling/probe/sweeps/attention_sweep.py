@@ -1,7 +1,5 @@
 """The sweep over batches that every engine's attention goes through."""
 
-from __future__ import annotations
-
 import math
 from abc import abstractmethod
 from functools import partial
@@ -10,9 +8,10 @@ from itertools import islice
 import torch
 
 from profiling.costs import attention_model
+from profiling.probe import Json
 from profiling.probe.errors import ProbeError
 from profiling.probe.sweeps import batches, timing
-from profiling.probe.sweeps.bench import Bench, Json, Sweep, unless_out_of_memory
+from profiling.probe.sweeps.bench import Bench, Sweep, unless_out_of_memory
 from profiling.probe.sweeps.curves import TOLERANCE
 
 CACHE_BYTES = 4 * 2**30  # about the most that one layer gets on a large GPU

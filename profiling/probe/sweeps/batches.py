@@ -3,8 +3,6 @@
 A batch is a list of `[tokens computed before, tokens scheduled, number of such requests]`.
 """
 
-from __future__ import annotations
-
 import math
 import random
 from collections import Counter

@@ -1,19 +1,15 @@
 """What it takes to measure a signature, and the part of that which all curves share."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
 
+from profiling.probe import Json
 from profiling.probe.errors import ProbeError
 from profiling.probe.sweeps import curves, timing
-
-Json = dict[str, Any]
 
 _HOT_POINTS = 7  # the curve is nearly straight there, and each point is slow
 

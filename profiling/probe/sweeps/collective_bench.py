@@ -3,8 +3,6 @@
 So each time that decides what to do next is first agreed between them.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -14,9 +12,10 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 
+from profiling.probe import Json
 from profiling.probe.errors import ProbeError
 from profiling.probe.sweeps import curves, timing
-from profiling.probe.sweeps.bench import Bench, Json, Sweep
+from profiling.probe.sweeps.bench import Bench, Sweep
 
 Run = Callable[[], torch.Tensor]
 

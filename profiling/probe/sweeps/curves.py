@@ -1,14 +1,11 @@
 """Sweeps one size, adding points where a straight line between two neighbours is wrong."""
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
 
-Point = dict[str, Any]
+from profiling.probe import Json
 
 TOLERANCE = 0.03
 MAX_POINTS = 60
@@ -43,7 +40,7 @@ def candidates(limit: int) -> list[int]:
     return sorted(sizes, reverse=True)
 
 
-def alignment(measure: Callable[[int], Point | None]) -> int:
+def alignment(measure: Callable[[int], Json | None]) -> int:
     """What a size must be a multiple of to run at full speed."""
     points = {multiple: measure(size) for multiple, size in ALIGNED_TO.items()}
     times = {multiple: point["median_ms"] for multiple, point in points.items() if point}
@@ -58,10 +55,10 @@ def twin(size: int, multiple: int) -> int:
 
 
 def sweep(
-    measure: Callable[[int], Point | None], limit: int, covered: int = 0, most: int = MAX_POINTS
-) -> dict[int, Point]:
+    measure: Callable[[int], Json | None], limit: int, covered: int = 0, most: int = MAX_POINTS
+) -> dict[int, Json]:
     """Measure sizes above `covered` and up to `limit`. `measure` gives None for a lost point."""
-    points: dict[int, Point] = {}
+    points: dict[int, Json] = {}
     for end in _ends(limit, covered):
         if point := measure(end):
             points[end] = point

@@ -5,8 +5,6 @@ every kernel, in stages. So one dense layer is timed both ways: its parts as a s
 whole, for seconds on end. It is no model's layer, and stands for any that is bound by arithmetic.
 """
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable
@@ -17,9 +15,10 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
+from profiling.probe import Json
 from profiling.probe.errors import ProbeError
 from profiling.probe.sweeps import timing
-from profiling.probe.sweeps.bench import Bench, Json, Sweep
+from profiling.probe.sweeps.bench import Bench, Sweep
 from profiling.probe.tracing import program
 
 # The parts are timed at full clocks, but at the last size under load, as a sweep does there.

@@ -1,7 +1,5 @@
 """Measures a stateless unit from its description alone, with no model and no engine."""
 
-from __future__ import annotations
-
 import functools
 import json
 from collections.abc import Callable
@@ -9,8 +7,9 @@ from typing import Any
 
 import torch
 
+from profiling.probe import Json
 from profiling.probe.sweeps import timing
-from profiling.probe.sweeps.bench import CurveBench, Json
+from profiling.probe.sweeps.bench import CurveBench
 from profiling.probe.tracing import program
 from profiling.probe.tracing.labels import both
 

@@ -1,16 +1,15 @@
 """What the benches of all samplers share."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from profiling.probe import Json
 from profiling.probe.samplers import GREEDY, SAMPLERS
 from profiling.probe.sweeps import timing
-from profiling.probe.sweeps.bench import CurveBench, Json
+from profiling.probe.sweeps.bench import CurveBench
 
 _LOGIT_SPREAD = 3.0
 

@@ -1,7 +1,5 @@
 """Times a call the way that serving runs it: back to back, on a cold cache, at working clocks."""
 
-from __future__ import annotations
-
 import functools
 import statistics
 import time
@@ -10,9 +8,8 @@ from typing import Any
 
 import torch
 
+from profiling.probe import Json
 from profiling.probe.errors import ProbeError
-
-Json = dict[str, Any]
 
 # Takes the number of the repetition, by which it picks its copy of the weights or the KV cache.
 Call = Callable[[int], Any]

@@ -1,12 +1,10 @@
 """Peak activation memory, from how long each tensor of a trace stays in use."""
 
-from __future__ import annotations
-
 import math
-from typing import Any
 
 import torch
 
+from profiling.probe import Json
 from profiling.probe.tracing.graph import Value
 from profiling.probe.tracing.labels import Sizes
 from profiling.probe.tracing.resolver import Unit
@@ -49,13 +47,13 @@ def memory_facts(model: torch.nn.Module, units: list[Unit]) -> dict[str, int]:
     }
 
 
-def compiler_peak(operations: list[dict[str, Any]]) -> dict[str, int]:
+def compiler_peak(operations: list[Json]) -> dict[str, int]:
     """Inductor tunes a kernel on copies of its arguments, and one of those is the embedding table.
 
     On a first start that happens during the pass by which vLLM sizes its cache.
     """
 
-    def weight_bytes(entry: dict[str, Any]) -> int:
+    def weight_bytes(entry: Json) -> int:
         weights = [spec for spec in entry["recipe"]["program"]["inputs"] if spec["weight"]]
         return sum(math.prod(w["shape"]) * getattr(torch, w["dtype"]).itemsize for w in weights)
 

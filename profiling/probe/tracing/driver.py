@@ -1,7 +1,5 @@
 """Lets an engine's compiled extensions load on a machine that has no NVIDIA driver."""
 
-from __future__ import annotations
-
 import ctypes
 import subprocess
 import tempfile

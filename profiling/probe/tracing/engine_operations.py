@@ -1,11 +1,10 @@
 """The signatures of a step that lie outside the model: the sampler, and the host's work."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from profiling.costs.layers import ATTENTION
-from profiling.probe.tracing.signing import Json, operation
+from profiling.probe import Json
+from profiling.probe.tracing.signing import operation
 
 _FRONT_END = ("submit", "admit", "deliver", "emit", "http_in", "http_out")
 

@@ -1,7 +1,5 @@
 """A process group in which this process is rank 0 and the other ranks do not exist."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any

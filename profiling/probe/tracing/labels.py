@@ -4,8 +4,6 @@ A dimension that the model fixes is an integer. One that the request fixes is te
 `requests`, or a product such as `48*tokens`.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable, Mapping

@@ -4,14 +4,13 @@ A program lists its input tensors, then its operations. Tensors are numbered in 
 `{"tensor": 3}` refers to one.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from profiling.probe import Json
 from profiling.probe.errors import ProbeError
 from profiling.probe.tracing.graph import Node, Size, Value
 from profiling.probe.tracing.labels import Sizes, shape_at
@@ -34,7 +33,7 @@ def _torch_name(thing: Any) -> str:
     return str(thing).removeprefix("torch.")
 
 
-def tensor_spec(value: Value) -> dict[str, Any]:
+def tensor_spec(value: Value) -> Json:
     return {
         "shape": list(value.shape),
         "stride": list(value.stride),
@@ -89,9 +88,7 @@ def write(nodes: Sequence[Node], outputs: Sequence[Value]) -> Program:
     }
 
 
-def random_tensor(
-    spec: dict[str, Any], sizes: Sizes, device: torch.device, below: int = 2
-) -> torch.Tensor:
+def random_tensor(spec: Json, sizes: Sizes, device: torch.device, below: int = 2) -> torch.Tensor:
     """Random data, because a GPU draws less power and runs faster on zeros."""
     shape, stride = shape_at(spec["shape"], sizes), shape_at(spec["stride"], sizes)
     dtype = getattr(torch, spec["dtype"])

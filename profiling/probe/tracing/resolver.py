@@ -5,8 +5,6 @@ unit, because the compiler fuses them. An operation that fails alone takes with 
 enclosing module that runs.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby

@@ -4,8 +4,6 @@ A signature has no model name, layer index or request size. Floating-point const
 epsilon) and the length of a table that is only indexed are left out too.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Callable
@@ -14,12 +12,12 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from profiling.probe import Json
 from profiling.probe.tracing import program
 from profiling.probe.tracing.graph import ModuleCall, Value
 from profiling.probe.tracing.labels import both
 from profiling.probe.tracing.resolver import Unit
 
-Json = dict[str, Any]
 ModuleName = Callable[[torch.nn.Module], str | None]
 
 NO_WORK = {"flops_per_unit": 0, "bytes_per_unit": 0, "bytes_fixed": 0}

@@ -4,8 +4,6 @@ The labels belong to symbols, not to integers, so 128 tokens are never taken for
 128. A second pass on plain tensors of other sizes checks them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import zip_longest

@@ -1,7 +1,5 @@
 """Measures attention in SGLang's own layer, on its own pools and through its own backends."""
 
-from __future__ import annotations
-
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
@@ -22,9 +20,9 @@ from sglang.srt.model_executor.runner_backend_utils.tc_piecewise_cuda_graph impo
 )
 from sglang.srt.server_args import ServerArgs
 
+from profiling.probe import Json
 from profiling.probe.sweeps import batches, timing
 from profiling.probe.sweeps.attention_sweep import AttentionSweep, fill_randomly
-from profiling.probe.sweeps.bench import Json
 from profiling.probe.tracing import program
 from profiling.probe.tracing.labels import both
 

@@ -1,14 +1,13 @@
 """Sets up what a signature needs of SGLang in order to run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from profiling.probe import Json
 from profiling.probe.engines.sglang import environment, operators
 from profiling.probe.errors import ProbeError
-from profiling.probe.sweeps.bench import Bench, Json
+from profiling.probe.sweeps.bench import Bench
 from profiling.probe.sweeps.program_bench import ProgramBench
 
 

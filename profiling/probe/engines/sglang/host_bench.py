@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
-from profiling.probe import configs
+from profiling.probe import Json, configs
 from profiling.probe.engines.sglang.kernels import compile_ahead
 from profiling.probe.serving import host_bench
 from profiling.probe.serving.http_bench import HttpBench, write_tokenizer
 from profiling.probe.serving.session import Served
-from profiling.probe.sweeps.bench import Json
 
 if TYPE_CHECKING:
     from profiling.probe.engines.sglang.session import Session

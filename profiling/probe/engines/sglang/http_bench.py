@@ -1,15 +1,14 @@
 """SGLang's completions route, over a running engine."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from sglang.srt.entrypoints import http_server
 from sglang.srt.entrypoints.openai.serving_completions import OpenAIServingCompletion
 
+from profiling.probe import Json
 from profiling.probe.engines.sglang.session import Session
 from profiling.probe.serving import http_bench
-from profiling.probe.serving.session import Json, Served
+from profiling.probe.serving.session import Served
 
 
 class HttpBench(http_bench.HttpBench):

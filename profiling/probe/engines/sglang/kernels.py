@@ -4,8 +4,6 @@ SGLang's own builders do the work and keep the results on disk under a lock, so 
 reaches a kernel early waits for it. One that is not foreseen here is compiled as usual.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Callable
@@ -14,7 +12,7 @@ from typing import Any
 
 import torch
 
-Json = dict[str, Any]
+from profiling.probe import Json
 
 
 def builders(config: Json) -> list[Callable[[], Any]]:

@@ -1,7 +1,5 @@
 """Builds SGLang's own model with no weights, and traces one step of it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace

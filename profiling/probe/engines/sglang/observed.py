@@ -1,12 +1,10 @@
 """What a running SGLang scheduler chose at its start."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 
-Json = dict[str, Any]
+from profiling.probe import Json
 
 
 def _mib(gib: float) -> int:

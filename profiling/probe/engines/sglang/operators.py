@@ -4,8 +4,6 @@ The tracer sees only operators. Each one here calls the very function that SGLan
 program that names it measures SGLang's kernel.
 """
 
-from __future__ import annotations
-
 import functools
 import pkgutil
 from collections.abc import Callable, Iterator

@@ -1,12 +1,11 @@
 """Records workloads on SGLang."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
+from profiling.probe import Json
 from profiling.probe.engines.sglang.kernels import compile_ahead
 from profiling.probe.serving import recording
-from profiling.probe.serving.session import Json, Session
+from profiling.probe.serving.session import Session
 
 
 def record(spec: Json, out: Path) -> None:

@@ -1,7 +1,5 @@
 """Measures SGLang's sampler, which takes logits in float32."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,7 +10,7 @@ from sglang.srt.layers.sampler import create_sampler
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from sglang.srt.sampling.sampling_params import TOP_K_ALL
 
-from profiling.probe.sweeps.bench import Json
+from profiling.probe import Json
 from profiling.probe.sweeps.sampling import SamplingBench
 
 

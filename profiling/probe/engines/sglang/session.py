@@ -1,7 +1,5 @@
 """A running SGLang engine, served through its tokenizer manager."""
 
-from __future__ import annotations
-
 import asyncio
 import dataclasses
 import gc
@@ -19,12 +17,12 @@ from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers.io_struct import GenerateReqInput, RpcReqInput, sock_recv, sock_send
 from sglang.srt.server_args import ServerArgs
 
+from profiling.probe import Json
 from profiling.probe.engines.sglang.environment import VERSIONS
 from profiling.probe.engines.sglang.stopwatch import run_scheduler
 from profiling.probe.errors import ProbeError
 from profiling.probe.serving import session
 from profiling.probe.serving.marks import nothing, wrap
-from profiling.probe.serving.session import Json
 
 _DIED = "SGLang's scheduler failed; its traceback is above"
 _LOOK_EVERY_S = 0.25

@@ -1,7 +1,5 @@
 """Enters the state that SGLang's layers read from globals: its settings and its process groups."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,7 +12,8 @@ from sglang.srt.distributed import parallel_state
 from sglang.srt.layers.dp_attention import initialize_dp_attention
 from sglang.srt.server_args import ServerArgs, set_global_server_args_for_scheduler
 
-from profiling.probe.configs import Config, model_folder
+from profiling.probe import Json
+from profiling.probe.configs import model_folder
 from profiling.probe.tracing.fake_groups import making_fake_groups
 
 
@@ -41,7 +40,7 @@ def _rank_zero(world_size: int) -> Iterator[None]:
 
 @contextmanager
 def configured(
-    config: Config, tensor_parallel_size: int = 1, enforce_eager: bool = False, **server_args: Any
+    config: Json, tensor_parallel_size: int = 1, enforce_eager: bool = False, **server_args: Any
 ) -> Iterator[tuple[ServerArgs, ModelConfig]]:
     """What `sglang.launch_server` would choose. `enforce_eager` turns off both kinds of graph."""
     with ExitStack() as stack:

@@ -4,8 +4,6 @@ SGLang spawns `run_scheduler` in place of its own entry point. The front end rea
 by SGLang's remote calls, which return nothing, so the answer is left in a file.
 """
 
-from __future__ import annotations
-
 import gc
 import json
 from collections import deque
@@ -19,8 +17,9 @@ from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
 from sglang.srt.managers.scheduler_components.idle_sleeper import IdleSleeper
 from triton.runtime.jit import JITFunction
 
+from profiling.probe import Json
 from profiling.probe.engines.sglang.observed import observe
-from profiling.probe.serving.marks import Json, StepLog, gpu_ms, nothing, wrap
+from profiling.probe.serving.marks import StepLog, gpu_ms, nothing, wrap
 
 
 class _Log(StepLog):

@@ -1,7 +1,5 @@
 """Turns a config.json into a trace of SGLang: the signatures, and the facts that size memory."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Any
 
@@ -11,7 +9,7 @@ from sglang.srt.model_executor.model_runner_components.load_model_utils import (
     resolve_sliding_window_size,
 )
 
-from profiling.probe.configs import Config
+from profiling.probe import Json
 from profiling.probe.engines.sglang.environment import VERSIONS
 from profiling.probe.engines.sglang.model import trace_pass, without_weights
 from profiling.probe.engines.sglang.settings import configured
@@ -21,7 +19,6 @@ from profiling.probe.tracing.activations import memory_facts
 from profiling.probe.tracing.engine_operations import engine_operations
 from profiling.probe.tracing.graph import Node
 from profiling.probe.tracing.resolver import Unit, resolve
-from profiling.probe.tracing.signing import Json
 
 _COLLECTIVES = {"inplace_all_reduce": "all_reduce", "reg_all_gather_into_tensor": "all_gather"}
 
@@ -69,7 +66,7 @@ def _kv_layers(model: torch.nn.Module) -> list[Json]:
     return [{"count": n, "elements_per_token": size, "window": None} for size, n in sizes.items()]
 
 
-def trace_model(config: Config, dtype: str = "auto", **given: Any) -> Json:
+def trace_model(config: Json, dtype: str = "auto", **given: Any) -> Json:
     chosen = {"tensor_parallel_size": 1, "enforce_eager": False, **given}
     with configured(config, dtype=dtype, **chosen) as (_, model_config):
         model = without_weights(model_config)

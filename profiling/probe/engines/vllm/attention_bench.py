@@ -1,7 +1,5 @@
 """Measures attention in vLLM's own layer, with the cache and metadata that vLLM's code builds."""
 
-from __future__ import annotations
-
 import random
 from typing import Any
 
@@ -12,11 +10,11 @@ from vllm.forward_context import set_forward_context
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroupSpec, KVCacheTensor
 from vllm.v1.worker.gpu import attn_utils
 
+from profiling.probe import Json
 from profiling.probe.engines.vllm.module_bench import arguments
 from profiling.probe.errors import ProbeError
 from profiling.probe.sweeps import batches, timing
 from profiling.probe.sweeps.attention_sweep import AttentionSweep, fill_randomly
-from profiling.probe.sweeps.bench import Json
 
 
 class AttentionBench(AttentionSweep):

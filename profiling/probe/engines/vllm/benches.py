@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from profiling.probe import configs
+from profiling.probe import Json, configs
 from profiling.probe.engines.vllm import environment
 from profiling.probe.errors import ProbeError
-from profiling.probe.sweeps.bench import Bench, Json
+from profiling.probe.sweeps.bench import Bench
 from profiling.probe.sweeps.program_bench import ProgramBench
 
 if TYPE_CHECKING:

@@ -1,7 +1,5 @@
 """What a model's layers keep in the KV cache. vLLM 0.35 describes this otherwise than 0.26."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -9,9 +7,9 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.worker.gpu import attn_utils
 
+from profiling.probe import Json
 from profiling.probe.engines.vllm.environment import is_since
 from profiling.probe.errors import ProbeError
-from profiling.probe.tracing.signing import Json
 
 Layer = tuple[Any, int | None]  # the layout of its pages, and its window
 

@@ -1,7 +1,5 @@
 """One rank of vLLM's tensor-parallel group, with the communicator that serving would have."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -3,8 +3,6 @@
 Call `prepare` before anything else imports vLLM.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import sys

@@ -1,16 +1,13 @@
 """Starts vLLM on a narrow copy of the model, to measure the host's work in it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from profiling.probe import configs, text_only
+from profiling.probe import Json, configs, text_only
 from profiling.probe.engines.vllm.http_bench import HttpBench
 from profiling.probe.engines.vllm.session import Session
 from profiling.probe.serving import host_bench
 from profiling.probe.serving.http_bench import write_tokenizer
-from profiling.probe.sweeps.bench import Json
 
 _CACHE_TOKENS = 56_000
 _GRAPH_SIZES = [1, 8, 32, 64, 128, 256, 512]  # fewer than vLLM's own, to start sooner

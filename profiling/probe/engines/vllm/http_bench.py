@@ -1,7 +1,5 @@
 """vLLM's completions route, over a running engine."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from vllm.entrypoints.openai.api_server import build_app, init_app_state

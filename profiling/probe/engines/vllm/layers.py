@@ -1,17 +1,15 @@
 """Signs vLLM's stateful layers, whose operators' arguments say little about their cost."""
 
-from __future__ import annotations
-
 import torch
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
+from profiling.probe import Json
 from profiling.probe.errors import ProbeError
 from profiling.probe.tracing import signing
 from profiling.probe.tracing.graph import Node
 from profiling.probe.tracing.resolver import Unit
-from profiling.probe.tracing.signing import Json
 
 _COLLECTIVES = {"all_reduce", "all_gather", "reduce_scatter"}
 

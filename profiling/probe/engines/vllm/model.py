@@ -1,7 +1,5 @@
 """Builds vLLM's own model from a config.json, with no checkpoint."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -18,8 +16,8 @@ from vllm.model_executor.model_loader.utils import initialize_model, process_wei
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from profiling.probe import text_only
-from profiling.probe.configs import Config, model_folder
+from profiling.probe import Json, text_only
+from profiling.probe.configs import model_folder
 from profiling.probe.engines.vllm import quantized
 from profiling.probe.engines.vllm.environment import is_since
 from profiling.probe.engines.vllm.parallel import rank_zero
@@ -30,7 +28,7 @@ META = torch.device("meta")
 
 
 @contextmanager
-def configured(config: Config, **engine_args: Any) -> Iterator[VllmConfig]:
+def configured(config: Json, **engine_args: Any) -> Iterator[VllmConfig]:
     """Enter the settings that `vllm serve` would choose, but leave the model uncompiled.
 
     Compiled serving swaps vLLM's own norm, rotary and activation kernels for plain torch code

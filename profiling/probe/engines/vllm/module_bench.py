@@ -1,7 +1,5 @@
 """Measures a stateful module, such as a mixture of experts, by calling it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -9,8 +7,9 @@ from vllm.config import VllmConfig
 from vllm.forward_context import set_forward_context
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from profiling.probe import Json
 from profiling.probe.sweeps import timing
-from profiling.probe.sweeps.bench import CurveBench, Json
+from profiling.probe.sweeps.bench import CurveBench
 from profiling.probe.tracing import program
 from profiling.probe.tracing.labels import both
 

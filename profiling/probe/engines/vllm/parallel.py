@@ -1,7 +1,5 @@
 """Lets one process play rank 0 of a tensor-parallel group whose other ranks do not exist."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any

@@ -4,8 +4,6 @@ A trace names the product and no kernel, as it does for cuBLAS. The bench then b
 layer on the GPU, so it times what a server would run there: on Hopper, DeepGEMM.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -15,9 +13,10 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
 from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from profiling.probe import Json
 from profiling.probe.engines.vllm.weights import fill_fp8
 from profiling.probe.sweeps import curves, timing
-from profiling.probe.sweeps.bench import CurveBench, Json
+from profiling.probe.sweeps.bench import CurveBench
 from profiling.probe.tracing import program, signing
 from profiling.probe.tracing.labels import both
 from profiling.probe.tracing.resolver import Unit

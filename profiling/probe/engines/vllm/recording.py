@@ -1,12 +1,10 @@
 """Records workloads on vLLM."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
-from profiling.probe import text_only
+from profiling.probe import Json, text_only
 from profiling.probe.serving import recording
-from profiling.probe.serving.session import Json, Session
+from profiling.probe.serving.session import Session
 
 
 def record(spec: Json, out: Path) -> None:

@@ -1,7 +1,5 @@
 """Measures the sampler of the model runner that vLLM chooses for a model."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -17,8 +15,9 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler as SamplerV2
 from vllm.v1.worker.gpu.states import RequestState
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner as RunnerV1
 
+from profiling.probe import Json
 from profiling.probe.samplers import GREEDY, SAMPLERS
-from profiling.probe.sweeps.bench import Json, Sweep
+from profiling.probe.sweeps.bench import Sweep
 from profiling.probe.sweeps.sampling import SamplingBench
 
 _PEAK_AT = 256

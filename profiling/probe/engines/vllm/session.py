@@ -1,7 +1,5 @@
 """A running vLLM engine, served through `AsyncLLM`."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator
 from time import monotonic
 from typing import Any
@@ -12,9 +10,9 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from profiling.probe import Json
 from profiling.probe.engines.vllm.environment import engine_version
 from profiling.probe.serving import session
-from profiling.probe.serving.session import Json
 
 STOPWATCH = "profiling.probe.engines.vllm.stopwatch.Stopwatch"
 

@@ -3,8 +3,6 @@
 vLLM adds `Stopwatch` to its worker's base classes, and the front end calls its methods by name.
 """
 
-from __future__ import annotations
-
 from time import monotonic
 from typing import Any
 
@@ -12,10 +10,9 @@ import torch
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 
+from profiling.probe import Json
 from profiling.probe.engines.vllm.weights import fill_fp8
 from profiling.probe.serving.marks import StepLog, gpu_ms, nothing, wrap
-
-Json = dict[str, Any]
 
 
 class _Log(StepLog):

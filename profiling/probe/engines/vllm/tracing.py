@@ -1,7 +1,5 @@
 """Turns a config.json into a trace: the model's signatures, and the facts that size its memory."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +10,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.forward_context import set_forward_context
 
-from profiling.probe.configs import Config
+from profiling.probe import Json
 from profiling.probe.engines.vllm import layers, quantized
 from profiling.probe.engines.vllm.cache_layers import kv_layers
 from profiling.probe.engines.vllm.environment import engine_version, is_since
@@ -24,11 +22,10 @@ from profiling.probe.tracing.engine_operations import engine_operations
 from profiling.probe.tracing.graph import Graph
 from profiling.probe.tracing.labels import Sizes
 from profiling.probe.tracing.resolver import Unit, resolve
-from profiling.probe.tracing.signing import Json
 
 
 @contextmanager
-def traceable(config: Config, **engine_args: Any) -> Iterator[tuple[VllmConfig, torch.nn.Module]]:
+def traceable(config: Json, **engine_args: Any) -> Iterator[tuple[VllmConfig, torch.nn.Module]]:
     # DeepGEMM prepares weights with CUDA. No signature names it, so a trace can do without.
     with (
         patch.dict(os.environ, VLLM_USE_DEEP_GEMM="0"),
@@ -74,7 +71,7 @@ def _sign(unit: Unit, facts: Json) -> Json:
     return signing.sign_stateless(unit, layers.module_name, not facts["enforce_eager"])
 
 
-def trace_model(config: Config, dtype: str = "auto", **given: Any) -> Json:
+def trace_model(config: Json, dtype: str = "auto", **given: Any) -> Json:
     chosen = {"tensor_parallel_size": 1, "enforce_eager": False, **given}
     with traceable(config, dtype=dtype, **chosen) as (settings, model):
         model_config = settings.model_config

@@ -4,8 +4,6 @@ vLLM's dummy weights are so small that in FP8 nearly all are 0. A GPU multiplies
 power, and so at higher clocks.
 """
 
-from __future__ import annotations
-
 import torch
 
 _SPREAD, _SCALE = 64, 2**-12  # weights of about 0.016, as trained ones are
