@@ -22,15 +22,14 @@ def model_folder(config: Json) -> Iterator[str]:
         yield folder
 
 
-def _text_part(config: Json) -> Json:
-    part: Json = config.get("text_config", config)
-    return part
+def text_part(config: Json) -> Json:
+    return config.get("text_config", config)
 
 
 def shallow(config: Json, layers: int) -> Json:
     """The model's first layers."""
     config = copy.deepcopy(config)
-    text = _text_part(config)
+    text = text_part(config)
     text["n_layer" if "n_layer" in text else "num_hidden_layers"] = layers
     if text.get("layer_types"):
         text["layer_types"] = text["layer_types"][:layers]
@@ -39,7 +38,7 @@ def shallow(config: Json, layers: int) -> Json:
 
 def small_vocabulary(config: Json) -> Json:
     config = copy.deepcopy(config)
-    text = _text_part(config)
+    text = text_part(config)
     text.update(vocab_size=SMALL_VOCABULARY, bos_token_id=0, eos_token_id=0, pad_token_id=0)
     return config
 
@@ -47,7 +46,7 @@ def small_vocabulary(config: Json) -> Json:
 def narrow(config: Json) -> Json:
     """A copy that launches the same kernels but gives the GPU almost nothing to do."""
     config = small_vocabulary(config)
-    text = _text_part(config)
+    text = text_part(config)
     if "hidden_size" not in text:
         return config
     head_dim = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
@@ -63,6 +62,6 @@ def narrow(config: Json) -> Json:
 
 def narrow_cache_bytes(config: Json, tokens: int) -> int:
     """The cache that holds this many tokens of a narrow copy."""
-    text = _text_part(config)
+    text = text_part(config)
     layers = text.get("num_hidden_layers") or text.get("n_layer") or 32
     return int(tokens * layers * _NARROW_KV_HEADS * 4 * text.get("head_dim", 128))

@@ -1,13 +1,15 @@
-"""The line of results that a task ends in."""
+"""What measuring a task gives, and the line of results that it ends in."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
 from profiling.probe import Json
 
-if TYPE_CHECKING:
-    from profiling.probe.sweeps.bench import Sweep
+
+@dataclass
+class Sweep:
+    points: list[Json]
+    limits: dict[str, int] = field(default_factory=dict)
+    facts: Json = field(default_factory=dict)
 
 
 def failed(task: Json, error: str) -> Json:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from profiling.probe import Json
+from profiling.probe import Json, ranks
 from profiling.probe.engines import Adapter
 from profiling.probe.errors import ProbeError, describe_error
 from profiling.probe.lines import take_stdout, write_line
@@ -43,8 +43,9 @@ def _bench(task: Json, share: Json) -> Iterator[Bench]:
 
 def _needs_no_engine(task: Json) -> bool:
     recipe = task["recipe"]
-    steps = recipe["program"]["steps"] if recipe["kind"] == "program" else None
-    return steps is not None and all(step["op"].startswith("aten.") for step in steps)
+    return recipe["kind"] == "program" and all(
+        step["op"].startswith("aten.") for step in recipe["program"]["steps"]
+    )
 
 
 def _give_up(task: Json, error: Exception) -> Json:
@@ -116,17 +117,11 @@ def _measure_host(share: Json, turns: Turns) -> Iterator[Json]:
             yield failed(task, "the engine never went through this phase")
 
 
-def _measure_collectives(share: Json, turns: Turns) -> Iterator[Json]:
-    from profiling.probe import ranks
-
-    return ranks.measure(share, turns)
-
-
 def main(share_path: str, lock_path: str) -> None:
     turns = Turns(lock_path)
     results = take_stdout()
     share = json.loads(Path(share_path).read_text())
-    together = {"host": _measure_host, "collective": _measure_collectives}
+    together = {"host": _measure_host, "collective": ranks.measure}
     measure = together.get(share["tasks"][0]["recipe"]["kind"], _measure_one_by_one)
     for line in measure(share, turns):
         write_line(line, results)

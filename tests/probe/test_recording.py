@@ -62,7 +62,7 @@ def run(tmp_path, monkeypatch):
     def run(spec=SPEC, out=tmp_path / "out.json.xz", **options):
         started = []
         record(
-            spec, out, lambda _: started.append(Echo(tmp_path / "lock", **options)) or started[0]
+            spec, out, lambda *_: started.append(Echo(tmp_path / "lock", **options)) or started[0]
         )
         return started[0].held, json.loads(lzma.decompress(out.read_bytes()))
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from profiling.probe import plans
-from profiling.probe.engines.vllm.environment import engine_version
+from profiling.probe.engines.vllm.environment import VERSIONS
 from profiling.probe.errors import ProbeError
 from profiling.probe.versions import TRY_VARIABLE
 from tests.latency.made_up import trace
@@ -22,12 +22,12 @@ def install(monkeypatch):
 
 def test_the_shipped_release_may_measure_whatever_its_build(install):
     install("0.26.0+cu130")
-    assert engine_version(measuring=True) == "0.26.0"
+    assert VERSIONS.installed(measuring=True) == "0.26.0"
 
 
 def test_a_release_that_ran_on_no_gpu_traces_but_runs_no_plan(install):
     install("0.35.0")
-    assert engine_version() == "0.35.0"
+    assert VERSIONS.installed() == "0.35.0"
     with pytest.raises(ProbeError, match="vLLM 0.35.0 is supported for tracing only"):
         plans.check_machine({"engine": "vllm", "engine_version": "0.35.0"})
 
@@ -36,11 +36,11 @@ def test_another_release_is_refused_unless_it_is_the_one_on_trial(install, monke
     install("0.99.0")
     monkeypatch.setenv(TRY_VARIABLE, "0.98.0")
     with pytest.raises(ProbeError, match="supports 0.26.0, and for tracing only 0.35.0"):
-        engine_version()
+        VERSIONS.installed()
     monkeypatch.setenv(TRY_VARIABLE, "0.99.0")
-    assert engine_version() == "0.99.0"
+    assert VERSIONS.installed() == "0.99.0"
     with pytest.raises(ProbeError, match="tracing only"):
-        engine_version(measuring=True)
+        VERSIONS.installed(measuring=True)
 
 
 def test_vllm_imported_before_the_set_up_is_refused():

@@ -49,7 +49,7 @@ class Adapter:
 
     def version(self, measuring: bool = False) -> str:
         """The installed version. One that the adapter does not support is refused."""
-        return str(self._part("environment").VERSIONS.installed(measuring=measuring))
+        return self._part("environment").VERSIONS.installed(measuring)
 
     def prepare(self) -> None:
         """Let this process import the engine, with or without a GPU."""
@@ -58,15 +58,17 @@ class Adapter:
     def trace(self, config: Json, **settings: Any) -> Json:
         """The settings are those of a Configuration that change the trace."""
         self.prepare()
-        return dict(self._part("tracing").trace_model(config, **settings))
+        return self._part("tracing").trace_model(config, **settings)
 
     def bench_for(self, task: Json, config: Json) -> AbstractContextManager[Bench]:
         """One signature, set up to run."""
+        self.prepare()
         return self._part("benches").bench_for(task, config)
 
     def host_bench(self, tasks: list[Json], config: Json) -> AbstractContextManager[Any]:
         """A running engine, with `warm_up()`, and `sweeps()` that gives one for each task."""
-        return self._part("benches").host_bench(tasks, config)
+        self.prepare()
+        return self._part("host_bench").running(tasks, config)
 
     def communicator(self, rank: int, world_size: int, init_method: str) -> Communicator:
         """Join this process to a tensor-parallel group. An adapter need not offer that."""
@@ -76,7 +78,9 @@ class Adapter:
 
     def record(self, spec: Json, out: Path) -> None:
         self.prepare()
-        self._part("recording").record(spec, out)
+        from profiling.probe.serving.recording import record
+
+        record(spec, out, lambda *given: self._part("recording").start(*given))
 
 
 def python_variable(engine: str) -> str:

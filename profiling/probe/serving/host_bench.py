@@ -14,14 +14,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 
-from profiling.probe import Json
+from profiling.probe import Json, configs
+from profiling.probe.results import Sweep
 from profiling.probe.samplers import GREEDY, SAMPLERS
 from profiling.probe.serving import host_points
 from profiling.probe.serving.host_points import delivery_samples, points
-from profiling.probe.serving.http_bench import HttpBench
+from profiling.probe.serving.http_bench import HttpBench, write_tokenizer
 from profiling.probe.serving.session import Served, Session
 from profiling.probe.sweeps import timing
-from profiling.probe.sweeps.bench import Sweep
 
 CONTEXT = 8192
 STALL_MS = 12.0
@@ -35,6 +35,15 @@ def needs_text(tasks: list[Json]) -> bool:
 def backend_of(tasks: list[Json]) -> str | None:
     attrs = {name: v for task in tasks for name, v in task["signature"]["attrs"].items()}
     return attrs.get("attention_backend")
+
+
+@contextmanager
+def model_folder(tasks: list[Json], config: Json) -> Iterator[str]:
+    """It has a tokenizer too, if a task needs one."""
+    with configs.model_folder(config) as folder:
+        if needs_text(tasks):
+            write_tokenizer(folder)
+        yield folder
 
 
 def _sampler_of(task: Json) -> str | None:
@@ -72,7 +81,6 @@ class HostBench:
         self.layers, self.most_requests = layers, most_requests
         self.phases = {task["recipe"]["phase"] for task in tasks if not _sampler_of(task)}
         self.samplers = [name for task in tasks if (name := _sampler_of(task))]
-        self.context = session.context
         self.http: HttpBench | None = None
         with self._at_the_risk_of_http():
             self.http = start_http() if needs_text(tasks) else None
@@ -88,8 +96,9 @@ class HostBench:
 
     def _serve(self, seed: int, share: float, sampler: str = GREEDY) -> list[Served]:
         self.session.sampling = SAMPLERS[sampler]
+        context = self.session.context
         runs = [
-            self.session.serve(_traffic(seed, int(n * share), rate, prompt, reply, self.context))
+            self.session.serve(_traffic(seed, int(n * share), rate, prompt, reply, context))
             for n, rate, prompt, reply in self.traffic
         ]
         self.session.sampling = SAMPLERS[GREEDY]
@@ -97,7 +106,7 @@ class HostBench:
 
     def _serve_bursts(self) -> list[Served]:
         """Prompts of every length, sent at once."""
-        bursts = (_traffic(seed, 40, math.inf, 700, 2, self.context) for seed in range(4))
+        bursts = (_traffic(seed, 40, math.inf, 700, 2, self.session.context) for seed in range(4))
         return [self.session.serve(requests) for requests in bursts]
 
     def _serve_stalled(self) -> list[Served]:
@@ -116,6 +125,10 @@ class HostBench:
         if self.http:
             with self._at_the_risk_of_http():
                 self.http.warm_up()
+
+    def _step_phase(self, phase: str, runs: list[Served]) -> Sweep:
+        samples = host_points.step_samples(phase, runs, self.largest_graph)
+        return Sweep(points(samples, per=self.layers if phase == "launch" else 1))
 
     def _waits_for_gpu(self, stalled: list[Served]) -> bool:
         plans = host_points.step_samples("plan", stalled[:2], self.largest_graph)
@@ -139,15 +152,7 @@ class HostBench:
         """One for each task."""
         runs = self._serve(1, 1.0) if self.phases - {"bookkeeping"} else []
         stalled = self._serve_stalled() if self.phases & {"plan", "bookkeeping", "emit"} else []
-        found = {
-            phase: Sweep(
-                points(
-                    host_points.step_samples(phase, runs, self.largest_graph),
-                    per=self.layers if phase == "launch" else 1,
-                )
-            )
-            for phase in host_points.STEP_PHASES
-        }
+        found = {phase: self._step_phase(phase, runs) for phase in host_points.STEP_PHASES}
         if stalled:
             found["plan"].facts |= self._plan_facts(stalled)
             found["bookkeeping"] = self._bookkeeping(stalled)
@@ -163,8 +168,6 @@ class HostBench:
                 found["http_in"] = Sweep(points(self.http.incoming()))
                 found["http_out"] = Sweep(points(self.http.outgoing()))
         for sampler in self.samplers:
-            sampled = self._serve(1, 0.6, sampler)
-            samples = host_points.step_samples("sample", sampled, self.largest_graph)
-            found[sampler] = Sweep(points(samples))
+            found[sampler] = self._step_phase("sample", self._serve(1, 0.6, sampler))
         keys = (_sampler_of(task) or task["recipe"]["phase"] for task in self.tasks)
         return [found.get(key, Sweep([])) for key in keys]

@@ -1,19 +1,15 @@
 """Turns the times noted in a running engine into points of the host's signatures."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import groupby, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from profiling.probe import Json
+from profiling.probe.serving.session import Served
 from profiling.probe.sweeps import timing
-
-if TYPE_CHECKING:
-    from profiling.probe.serving.session import Served
 
 Sample = tuple[Json, float]  # where on the axis, and milliseconds
 

@@ -75,8 +75,7 @@ class HttpBench(ABC):
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
         )
-        times: list[Json] = json.loads((await client.communicate(bodies.encode()))[0])
-        return times
+        return json.loads((await client.communicate(bodies.encode()))[0])
 
     def _serve(self, requests: list[Json], concurrency: int, stall_ms: float = 0.0) -> Served:
         with self.session.watching(requests, bool(stall_ms), stall_ms) as served:

@@ -17,6 +17,9 @@ from profiling.probe.serving.host_points import STEP_PHASES
 from profiling.probe.serving.session import Served, Session
 from profiling.probe.turns import Turns
 
+# Starts an engine, given the model's folder, its config and the engine's arguments.
+Start = Callable[[str, Json, Json], Session]
+
 _GIVEN = ("input_tokens", "output_tokens", "arrival_s", "prefix_id", "prefix_tokens")
 _OF_A_STEP = ("batch", "preempted", "prefill", "received")
 _PLAN_KEYS = ("model", "config", "attention_backend", "engine_args", "runs")
@@ -101,7 +104,7 @@ def _check(spec: Json, out: Path) -> None:
         raise ProbeError(f"cannot write {out}")
 
 
-def record(spec: Json, out: Path, start: Callable[[str], Session]) -> None:
+def record(spec: Json, out: Path, start: Start) -> None:
     """Start an engine on the model's folder beside other probes, then serve with the GPU alone."""
     _check(spec, out)
     try:
@@ -112,13 +115,13 @@ def record(spec: Json, out: Path, start: Callable[[str], Session]) -> None:
         raise
 
 
-def _record(spec: Json, out: Path, start: Callable[[str], Session]) -> None:
+def _record(spec: Json, out: Path, start: Start) -> None:
+    fixed = {"attention_backend": spec["attention_backend"], "skip_tokenizer_init": True}
     with ExitStack() as stack:
         own_lock = stack.enter_context(tempfile.NamedTemporaryFile()).name
         turns = Turns(os.environ.get("DOOLY_GPU_LOCK", own_lock))
         folder = stack.enter_context(configs.model_folder(spec["config"]))
-        with ExitStack() as engine:
-            session = engine.enter_context(closing(start(folder)))
+        with closing(start(folder, spec["config"], spec["engine_args"] | fixed)) as session:
             session.sampling = SAMPLERS[spec.get("sampling", GREEDY)]
             session.warm_up()
             print("The engine has started and warmed up", file=sys.stderr)

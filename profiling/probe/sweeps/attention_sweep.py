@@ -10,8 +10,9 @@ import torch
 from profiling.costs import attention_model
 from profiling.probe import Json
 from profiling.probe.errors import ProbeError
+from profiling.probe.results import Sweep
 from profiling.probe.sweeps import batches, timing
-from profiling.probe.sweeps.bench import Bench, Sweep, unless_out_of_memory
+from profiling.probe.sweeps.bench import Bench, unless_out_of_memory
 from profiling.probe.sweeps.curves import TOLERANCE
 
 CACHE_BYTES = 4 * 2**30  # about the most that one layer gets on a large GPU

@@ -26,6 +26,13 @@ def reach(batch: Batch) -> dict[str, int]:
     }
 
 
+def shuffled(batch: Batch) -> list[tuple[int, int]]:
+    """Each request's computed and scheduled tokens, in an order that is the same each time."""
+    rows = [(computed, scheduled) for computed, scheduled, n in batch for _ in range(n)]
+    random.Random(0).shuffle(rows)
+    return rows
+
+
 def _log_uniform(rng: random.Random, low: float, high: float) -> int:
     return round(math.exp(rng.uniform(math.log(min(low, high)), math.log(high))))
 

@@ -2,23 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 
 from profiling.probe import Json
 from profiling.probe.errors import ProbeError
+from profiling.probe.results import Sweep
 from profiling.probe.sweeps import curves, timing
 
 _HOT_POINTS = 7  # the curve is nearly straight there, and each point is slow
-
-
-@dataclass
-class Sweep:
-    points: list[Json]
-    limits: dict[str, int] = field(default_factory=dict)
-    facts: Json = field(default_factory=dict)
 
 
 class Bench(ABC):
@@ -52,19 +45,16 @@ class CurveBench(Bench):
     warm_up_sizes: tuple[int, ...] = (8192, 1)
     follows_clocks = True  # what only moves bytes does not slow down with the GPU's cores
 
+    def __init__(self, task: Json) -> None:
+        super().__init__(task)
+        self.axis: str = task["signature"]["axis"]
+        self.limit: int = task["limits"][self.axis]
+
     @abstractmethod
     def call_at(self, size: int) -> timing.Call: ...
 
     def time(self, call: timing.Call, hot: bool) -> Json:
         return timing.in_graph(call, hot=hot)
-
-    @property
-    def axis(self) -> str:
-        return str(self.task["signature"]["axis"])
-
-    @property
-    def limit(self) -> int:
-        return int(self.task["limits"][self.axis])
 
     def warm_up(self) -> list[str]:
         sizes = dict.fromkeys(min(size, self.limit) for size in self.warm_up_sizes)

@@ -14,8 +14,9 @@ import torch.distributed as dist
 
 from profiling.probe import Json
 from profiling.probe.errors import ProbeError
+from profiling.probe.results import Sweep
 from profiling.probe.sweeps import curves, timing
-from profiling.probe.sweeps.bench import Bench, Sweep
+from profiling.probe.sweeps.bench import Bench
 
 Run = Callable[[], torch.Tensor]
 

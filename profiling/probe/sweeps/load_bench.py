@@ -17,8 +17,9 @@ from torch.nn import functional
 
 from profiling.probe import Json
 from profiling.probe.errors import ProbeError
+from profiling.probe.results import Sweep
 from profiling.probe.sweeps import timing
-from profiling.probe.sweeps.bench import Bench, Sweep
+from profiling.probe.sweeps.bench import Bench
 from profiling.probe.tracing import program
 
 # The parts are timed at full clocks, but at the last size under load, as a sweep does there.

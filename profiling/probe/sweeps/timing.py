@@ -22,9 +22,8 @@ _SAMPLE_MS = 0.7
 _CALLS_IN_A_STEP = 64
 _WINDOW_MS = 40.0
 _HEATS_IN_MS, _COOLS_IN_MS = 150.0, 40.0
-HOT_ABOVE_TOKENS = (
-    4096  # a step this large outlasts the 40 ms or so that a GPU stays at full clocks
-)
+# A step this large outlasts the 40 ms or so that a GPU stays at full clocks.
+HOT_ABOVE_TOKENS = 4096
 _HEAD_START_MS = 1.5
 _MOST_OVERHEAD_MS = 0.012  # an idle H100 shows 0.0026
 _SLEEP_CYCLES_PER_MS = 2_000_000

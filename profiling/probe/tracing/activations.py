@@ -1,6 +1,7 @@
 """Peak activation memory, from how long each tensor of a trace stays in use."""
 
 import math
+from itertools import accumulate
 
 import torch
 
@@ -31,11 +32,7 @@ def peak_bytes(units: list[Unit], sizes: Sizes) -> int:
     for value, at in first.items():
         change[at] += value.num_bytes(sizes)
         change[last[value] + 1] -= value.num_bytes(sizes)
-    peak = live = 0
-    for step in change:
-        live += step
-        peak = max(peak, live)
-    return peak
+    return max(accumulate(change, initial=0))
 
 
 def memory_facts(model: torch.nn.Module, units: list[Unit]) -> dict[str, int]:

@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from profiling.probe.errors import ProbeError
@@ -19,11 +20,9 @@ _NO_DEVICE = 100
 
 def load_driver() -> None:
     """Load the driver, or a stand-in whose calls all fail, so that the operators register."""
-    try:
+    with suppress(OSError):
         ctypes.CDLL("libcuda.so.1")
         return
-    except OSError:
-        pass
     source = "".join(f"int {f}() {{ return {_NO_DEVICE}; }}\n" for f in _FUNCTIONS.split())
     with tempfile.TemporaryDirectory() as folder:
         library = str(Path(folder, "libcuda.so.1"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -46,13 +46,6 @@ class ModuleCall:
     kwargs: Any
     parent: ModuleCall | None
 
-    def outward(self) -> Iterator[ModuleCall]:
-        """This call, then each call that encloses it."""
-        call: ModuleCall | None = self
-        while call is not None:
-            yield call
-            call = call.parent
-
 
 @dataclass(eq=False)
 class Node:
@@ -82,11 +75,15 @@ class Node:
         return allocates or bool(self.outputs) and all(out.view_of for out in self.outputs)
 
     def calls(self) -> Iterator[ModuleCall]:
-        return self.call.outward() if self.call else iter(())
+        """The call that it ran in, then each call that encloses that."""
+        call = self.call
+        while call is not None:
+            yield call
+            call = call.parent
 
 
 @dataclass
 class Graph:
-    nodes: list[Node] = field(default_factory=list)
-    results: list[Value] = field(default_factory=list)
-    module_paths: frozenset[str] = frozenset()
+    nodes: list[Node]
+    results: list[Value]
+    module_paths: frozenset[str]

@@ -29,7 +29,7 @@ _GATHERS = {
 _LARGEST_INDEX = 4096
 
 
-def _torch_name(thing: Any) -> str:
+def torch_name(thing: Any) -> str:
     return str(thing).removeprefix("torch.")
 
 
@@ -37,7 +37,7 @@ def tensor_spec(value: Value) -> Json:
     return {
         "shape": list(value.shape),
         "stride": list(value.stride),
-        "dtype": _torch_name(value.dtype),
+        "dtype": torch_name(value.dtype),
         "weight": value.is_weight,
     }
 
@@ -50,7 +50,7 @@ def encode(argument: Any, numbers: dict[Value, int]) -> Any:
     if isinstance(argument, (list, tuple)):
         return [encode(item, numbers) for item in argument]
     if isinstance(argument, (torch.dtype, torch.layout, torch.memory_format)):
-        return {"torch": _torch_name(argument)}
+        return {"torch": torch_name(argument)}
     if isinstance(argument, torch.device):
         return {"device": None}
     if argument is None or isinstance(argument, (bool, int, float, str)):
@@ -142,8 +142,7 @@ def load(program: Program, device: torch.device) -> torch.fx.GraphModule:
         return argument
 
     for step in program["steps"]:
-        namespace, name, overload = step["op"].split(".")
-        op = getattr(getattr(getattr(torch.ops, namespace), name), overload)
+        op = operator.attrgetter(step["op"])(torch.ops)
         kwargs = {key: decode(item) for key, item in step["kwargs"].items()}
         result = graph.call_function(op, tuple(decode(step["args"])), kwargs)
         returns = op._schema.returns

@@ -53,10 +53,8 @@ def _name(unit: Unit, module_name: ModuleName) -> str:
     """Name fused operations after the modules that they come from."""
     if unit.kind == "operator":
         return unit.nodes[0].name
-    names = []
-    for node in unit.nodes:
-        if not node.is_free:
-            names.append((module_name(node.call.module) if node.call else None) or node.name)
+    work = (node for node in unit.nodes if not node.is_free)
+    names = ((node.call and module_name(node.call.module)) or node.name for node in work)
     return "+".join(dict.fromkeys(names))
 
 
@@ -153,18 +151,6 @@ def sign_attention(
 
 def sign_collective(unit: Unit, world_size: int, op: str, sent: Value) -> Json:
     dims = {"width": sent.shape[-1], "world_size": world_size}
-    attrs = {"dtype": str(sent.dtype).removeprefix("torch.")}
+    attrs = {"dtype": program.torch_name(sent.dtype)}
     stage, recipe = unit.nodes[0].stage, {"kind": "collective"}
     return operation(op, axis_of(unit), dims, attrs, stage=stage, recipe=recipe)
-
-
-def count_calls(operations: list[Json]) -> list[Json]:
-    """Merge equal signatures, keeping the order in which they first ran."""
-    merged: dict[str, Json] = {}
-    for entry in operations:
-        key = json.dumps([entry["signature"], entry["stage"]], sort_keys=True)
-        if key in merged:
-            merged[key]["calls"] += entry["calls"]
-        else:
-            merged[key] = dict(entry)
-    return list(merged.values())

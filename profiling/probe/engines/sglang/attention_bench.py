@@ -1,6 +1,5 @@
 """Measures attention in SGLang's own layer, on its own pools and through its own backends."""
 
-import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
@@ -125,8 +124,7 @@ class AttentionBench(AttentionSweep):
 
     def _lay_out(self, batch: batches.Batch, mode: str, padded: int) -> tuple[ForwardBatch, int]:
         """Give each request its slots. Returns the batch as SGLang has it, and the slots used."""
-        rows = [(computed, scheduled) for computed, scheduled, n in batch for _ in range(n)]
-        random.Random(0).shuffle(rows)
+        rows = batches.shuffled(batch)
         computed, scheduled = np.array(rows).T
         lengths, page = computed + scheduled, self.page_size
         room = -(-lengths // page) * page

@@ -1,11 +1,10 @@
 """Sets up what a signature needs of SGLang in order to run."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from contextlib import contextmanager
 
 from profiling.probe import Json
-from profiling.probe.engines.sglang import environment, operators
+from profiling.probe.engines.sglang import operators
 from profiling.probe.errors import ProbeError
 from profiling.probe.sweeps.bench import Bench
 from profiling.probe.sweeps.program_bench import ProgramBench
@@ -33,17 +32,7 @@ def _attention(task: Json, config: Json) -> Iterator[Bench]:
 
 
 @contextmanager
-def _sampler(task: Json, config: Json) -> Iterator[Bench]:
-    from profiling.probe.engines.sglang.sampler_bench import SamplerBench
-    from profiling.probe.engines.sglang.settings import configured
-
-    with configured(config, **task["recipe"]["engine_args"]):
-        yield SamplerBench(task)
-
-
-@contextmanager
 def bench_for(task: Json, config: Json) -> Iterator[Bench]:
-    environment.prepare()
     match task["recipe"]["kind"]:
         case "program":
             operators.register()
@@ -52,14 +41,10 @@ def bench_for(task: Json, config: Json) -> Iterator[Bench]:
             with _attention(task, config) as bench:
                 yield bench
         case "sampler":
-            with _sampler(task, config) as bench:
-                yield bench
+            from profiling.probe.engines.sglang.sampler_bench import SamplerBench
+            from profiling.probe.engines.sglang.settings import configured
+
+            with configured(config, **task["recipe"]["engine_args"]):
+                yield SamplerBench(task)
         case kind:
             raise ProbeError(f"on SGLang the probe cannot measure a {kind}")
-
-
-def host_bench(tasks: list[Json], config: Json) -> AbstractContextManager[Any]:
-    environment.prepare()
-    from profiling.probe.engines.sglang.host_bench import running
-
-    return running(tasks, config)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 from profiling.probe import Json, configs
 from profiling.probe.engines.sglang.kernels import compile_ahead
 from profiling.probe.serving import host_bench
-from profiling.probe.serving.http_bench import HttpBench, write_tokenizer
+from profiling.probe.serving.http_bench import HttpBench
 from profiling.probe.serving.session import Served
 
 if TYPE_CHECKING:
@@ -87,9 +87,8 @@ def running(tasks: list[Json], config: Json, **overrides: object) -> Iterator[Ho
     compile_ahead(config)
     from profiling.probe.engines.sglang.session import Session
 
-    with ExitStack() as stack:
-        folder = stack.enter_context(configs.model_folder(config))
-        if host_bench.needs_text(tasks):
-            write_tokenizer(folder)
-        session = stack.enter_context(closing(Session(folder, engine_args(tasks) | overrides)))
+    with (
+        host_bench.model_folder(tasks, config) as folder,
+        closing(Session(folder, engine_args(tasks) | overrides)) as session,
+    ):
         yield HostBench(tasks, session)

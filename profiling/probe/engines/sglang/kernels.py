@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from profiling.probe import Json
+from profiling.probe.configs import text_part
 
 
 def builders(config: Json) -> list[Callable[[], Any]]:
@@ -24,7 +25,7 @@ def builders(config: Json) -> list[Callable[[], Any]]:
     from sglang.kernels.ops.kvcache.kvcache import _jit_kvcache_module
     from sglang.kernels.ops.layernorm.norm import _jit_qknorm_module
 
-    text, dtype = config.get("text_config", config), torch.bfloat16
+    text, dtype = text_part(config), torch.bfloat16
     found: list[Callable[[], Any]] = [partial(activation_module, dtype)]
     if os.environ.get("FLASHINFER_USE_CUDA_NORM") == "1":
         found.append(get_norm_module)

@@ -129,11 +129,8 @@ class Session(session.Session):
         return super().run(while_alive())
 
     def _ask(self, question: str, *arguments: Any) -> Any:
-        answer, socket, asked = (
-            Path(self.scratch.name, "answer"),
-            self.engine.send_to_rpc,
-            monotonic(),
-        )
+        answer = Path(self.scratch.name, "answer")
+        socket, asked = self.engine.send_to_rpc, monotonic()
         given = {"question": question, "arguments": list(arguments), "answer_path": str(answer)}
         sock_send(socket, RpcReqInput(method="ask_stopwatch", parameters=given))
         while not socket.poll(_LOOK_EVERY_S * 1e3):

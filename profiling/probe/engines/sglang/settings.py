@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -14,28 +14,17 @@ from sglang.srt.server_args import ServerArgs, set_global_server_args_for_schedu
 
 from profiling.probe import Json
 from profiling.probe.configs import model_folder
-from profiling.probe.tracing.fake_groups import making_fake_groups
+from profiling.probe.tracing.fake_groups import rank_zero
 
 
-@contextmanager
-def _rank_zero(world_size: int) -> Iterator[None]:
+def _rank_zero(world_size: int) -> AbstractContextManager[None]:
     coordinator = parallel_state.GroupCoordinator
 
     def unconnected(**options: Any) -> Any:
         return coordinator(**options | {name: False for name in options if name.startswith("use_")})
 
-    try:
-        with (
-            making_fake_groups(world_size),
-            patch.object(parallel_state, "GroupCoordinator", unconnected),
-            patch.object(parallel_state, "is_cuda_alike", lambda: False),
-        ):
-            parallel_state.init_distributed_environment(world_size, 0, "unused", 0, "fake")
-            parallel_state.initialize_model_parallel(world_size, backend="fake")
-        yield
-    finally:
-        parallel_state.destroy_model_parallel()
-        parallel_state.destroy_distributed_environment()
+    stand_ins = {"GroupCoordinator": unconnected, "is_cuda_alike": lambda: False}
+    return rank_zero(parallel_state, world_size, **stand_ins)
 
 
 @contextmanager

@@ -16,8 +16,9 @@ from profiling.probe.engines.sglang.settings import configured
 from profiling.probe.errors import ProbeError
 from profiling.probe.tracing import signing
 from profiling.probe.tracing.activations import memory_facts
-from profiling.probe.tracing.engine_operations import engine_operations
+from profiling.probe.tracing.assembly import USUAL, assemble
 from profiling.probe.tracing.graph import Node
+from profiling.probe.tracing.program import torch_name
 from profiling.probe.tracing.resolver import Unit, resolve
 
 _COLLECTIVES = {"inplace_all_reduce": "all_reduce", "reg_all_gather_into_tensor": "all_gather"}
@@ -42,13 +43,13 @@ def _sign_attention(node: Node, context: int, model_window: int | None) -> Json:
     return signing.sign_attention(dims, recipe, soft_cap=bool(layer.logit_cap))
 
 
-def _sign(unit: Unit, facts: Json, model_window: int | None) -> Json:
+def _sign(unit: Unit, chosen: Json, context: int, model_window: int | None) -> Json:
     node = unit.nodes[0]
     if unit.kind == "collective":
-        size = facts["tensor_parallel_size"]
+        size = chosen["tensor_parallel_size"]
         return signing.sign_collective(unit, size, _COLLECTIVES[node.name], node.inputs[-1])
     if node.name == "unified_attention_with_output":
-        return _sign_attention(node, facts["max_model_len"], model_window)
+        return _sign_attention(node, context, model_window)
     if unit.kind == "module":
         raise ProbeError(f"on SGLang the probe cannot measure the state that {node.name} needs")
     entry = signing.sign_stateless(unit, lambda _: None, compiled=False)
@@ -67,16 +68,11 @@ def _kv_layers(model: torch.nn.Module) -> list[Json]:
 
 
 def trace_model(config: Json, dtype: str = "auto", **given: Any) -> Json:
-    chosen = {"tensor_parallel_size": 1, "enforce_eager": False, **given}
+    chosen = USUAL | given
     with configured(config, dtype=dtype, **chosen) as (_, model_config):
         model = without_weights(model_config)
-        chosen["dtype"] = str(model_config.dtype).removeprefix("torch.")
+        chosen["dtype"] = torch_name(model_config.dtype)
         facts = {
-            "format": "dooly-trace",
-            "version": 1,
-            "engine": "sglang",
-            "engine_version": VERSIONS.installed(),
-            **chosen,
             "architecture": model_config.hf_config.architectures[0],
             "num_layers": model_config.num_hidden_layers,
             "max_model_len": model_config.context_len,
@@ -86,11 +82,9 @@ def trace_model(config: Json, dtype: str = "auto", **given: Any) -> Json:
         }
         units = resolve(trace_pass(model), _is_collective)
         window = resolve_sliding_window_size(model, model_config)
-        operations = signing.count_calls([_sign(unit, facts, window) for unit in units])
-    operations += engine_operations(facts, operations)
-    for entry in operations:
-        entry["recipe"] = {**entry["recipe"], "engine_args": chosen}
-        signature = entry["signature"]
+        signed = [_sign(unit, chosen, model_config.context_len, window) for unit in units]
+    trace = assemble(VERSIONS, chosen, facts, memory_facts(model, units), signed)
+    for signature in (entry["signature"] for entry in trace["operations"]):
         if signature["op"] != "linear":  # which is torch's own, whichever engine calls it
             signature["attrs"] = {**signature["attrs"], "engine": "sglang"}
-    return {**facts, "memory": memory_facts(model, units), "operations": operations}
+    return trace

@@ -1,6 +1,5 @@
 """Measures attention in vLLM's own layer, with the cache and metadata that vLLM's code builds."""
 
-import random
 from typing import Any
 
 import numpy as np
@@ -67,8 +66,7 @@ class AttentionBench(AttentionSweep):
 
     def _lay_out(self, batch: batches.Batch, mode: str, padded: int) -> tuple[Json, int]:
         """Give each request its blocks. Returns the builder's arguments and the blocks used."""
-        rows = [(computed, scheduled) for computed, scheduled, n in batch for _ in range(n)]
-        random.Random(0).shuffle(rows)
+        rows = batches.shuffled(batch)
         rows.sort(key=lambda row: row[1])  # as the model runner does
         rows += [(0, 0)] * (padded - len(rows) if mode == "full" else 0)
         computed, scheduled = np.array(rows, dtype=np.int32).T

@@ -1,20 +1,19 @@
 """Sets up what a signature needs of vLLM in order to run."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from profiling.probe import Json, configs
-from profiling.probe.engines.vllm import environment
+from profiling.probe.engines.vllm.attention_bench import AttentionBench
+from profiling.probe.engines.vllm.model import configured, with_random_weights
+from profiling.probe.engines.vllm.module_bench import ModuleBench
+from profiling.probe.engines.vllm.quantized import QuantizedLinearBench
+from profiling.probe.engines.vllm.sampler_bench import SamplerBench
 from profiling.probe.errors import ProbeError
 from profiling.probe.sweeps.bench import Bench
 from profiling.probe.sweeps.program_bench import ProgramBench
-
-if TYPE_CHECKING:
-    from profiling.probe.engines.vllm.host_bench import HostBench
 
 _SETTINGS = ("attention_backend", "kv_cache_dtype", "block_size")
 
@@ -33,8 +32,6 @@ def _engine_args(task: Json) -> Json:
 @contextmanager
 def _layer(task: Json, config: Json) -> Iterator[tuple[Any, Any]]:
     """The engine's settings and one of its modules, in a model that ends at that layer."""
-    from profiling.probe.engines.vllm.model import configured, with_random_weights
-
     path = task["recipe"]["path"]
     index = re.search(r"\.(\d+)\.", path)
     config = configs.small_vocabulary(configs.shallow(config, int(index[1]) + 1 if index else 1))
@@ -44,13 +41,6 @@ def _layer(task: Json, config: Json) -> Iterator[tuple[Any, Any]]:
 
 @contextmanager
 def bench_for(task: Json, config: Json) -> Iterator[Bench]:
-    environment.prepare()
-    from profiling.probe.engines.vllm.attention_bench import AttentionBench
-    from profiling.probe.engines.vllm.model import configured
-    from profiling.probe.engines.vllm.module_bench import ModuleBench
-    from profiling.probe.engines.vllm.quantized import QuantizedLinearBench
-    from profiling.probe.engines.vllm.sampler_bench import SamplerBench
-
     match task["recipe"]["kind"]:
         case "program":  # Importing vLLM has registered its operators.
             yield ProgramBench(task)
@@ -68,12 +58,3 @@ def bench_for(task: Json, config: Json) -> Iterator[Bench]:
                 yield SamplerBench(task, settings)
         case kind:
             raise ProbeError(f"the probe cannot measure a {kind}")
-
-
-@contextmanager
-def host_bench(tasks: list[Json], config: Json) -> Iterator[HostBench]:
-    environment.prepare()
-    from profiling.probe.engines.vllm.host_bench import running
-
-    with running(tasks, config) as bench:
-        yield bench

@@ -21,13 +21,9 @@ _KERNEL_SWITCHES = (
 )  # fmt: skip
 
 
-def engine_version(measuring: bool = False) -> str:
-    return VERSIONS.installed(measuring)
-
-
 def is_since(release: str) -> bool:
     """Asked, and not probed for, so that an attribute that vLLM renames is an error."""
-    return Version(engine_version()) >= Version(release)
+    return Version(VERSIONS.installed()) >= Version(release)
 
 
 def _pretend_to_be_hopper() -> None:
@@ -66,16 +62,9 @@ def set_variables() -> None:
         os.environ.pop(name, None)
 
 
-def inspect_models_in_process() -> None:
-    """vLLM starts a new Python to look at each architecture, which takes ten seconds or more."""
-    from vllm.model_executor.models import registry
-
-    registry._run_in_subprocess = lambda function: function()
-
-
 @functools.cache
 def prepare() -> None:
-    engine_version()
+    VERSIONS.installed()
     set_variables()
     import torch
 
@@ -89,4 +78,7 @@ def prepare() -> None:
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
         load_driver()
         _pretend_to_be_hopper()
-    inspect_models_in_process()
+    from vllm.model_executor.models import registry
+
+    # vLLM starts a new Python to look at each architecture, which takes ten seconds or more.
+    registry._run_in_subprocess = lambda function: function()

@@ -1,13 +1,12 @@
 """Starts vLLM on a narrow copy of the model, to measure the host's work in it."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 
 from profiling.probe import Json, configs, text_only
 from profiling.probe.engines.vllm.http_bench import HttpBench
 from profiling.probe.engines.vllm.session import Session
 from profiling.probe.serving import host_bench
-from profiling.probe.serving.http_bench import write_tokenizer
 
 _CACHE_TOKENS = 56_000
 _GRAPH_SIZES = [1, 8, 32, 64, 128, 256, 512]  # fewer than vLLM's own, to start sooner
@@ -25,13 +24,13 @@ class HostBench(host_bench.HostBench):
 @contextmanager
 def running(tasks: list[Json], config: Json, **overrides: object) -> Iterator[HostBench]:
     limits, chosen = tasks[0]["limits"], tasks[0]["recipe"]["engine_args"]
-    config, needs_text = configs.narrow(config), host_bench.needs_text(tasks)
+    config = configs.narrow(config)
     engine_args = {
         **chosen,
         "tensor_parallel_size": 1,
         "attention_backend": host_bench.backend_of(tasks),
         **text_only.engine_args(config),
-        "skip_tokenizer_init": not needs_text,
+        "skip_tokenizer_init": not host_bench.needs_text(tasks),
         "max_num_seqs": limits["requests"],
         "max_model_len": min(host_bench.CONTEXT, limits["context"]),
         # A fixed cache lets several engines start on one GPU at once.
@@ -40,8 +39,8 @@ def running(tasks: list[Json], config: Json, **overrides: object) -> Iterator[Ho
         **({} if chosen["enforce_eager"] else {"cudagraph_capture_sizes": _GRAPH_SIZES}),
         **overrides,
     }
-    with ExitStack() as stack:
-        folder = stack.enter_context(configs.model_folder(config))
-        if needs_text:
-            write_tokenizer(folder)
-        yield HostBench(tasks, stack.enter_context(closing(Session(folder, engine_args))))
+    with (
+        host_bench.model_folder(tasks, config) as folder,
+        closing(Session(folder, engine_args)) as session,
+    ):
+        yield HostBench(tasks, session)

@@ -24,11 +24,6 @@ def module_name(module: torch.nn.Module) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def sign_collective(unit: Unit, world_size: int) -> Json:
-    node = unit.nodes[0]
-    return signing.sign_collective(unit, world_size, node.name, node.inputs[0])
-
-
 def _sign_attention(layer: Attention, recipe: Json, context: int) -> Json:
     window = layer.sliding_window
     dims = {

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import torch
 import vllm.ir
 from vllm.config import CompilationMode, VllmConfig, set_current_vllm_config
+from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
@@ -20,11 +21,27 @@ from profiling.probe import Json, text_only
 from profiling.probe.configs import model_folder
 from profiling.probe.engines.vllm import quantized
 from profiling.probe.engines.vllm.environment import is_since
-from profiling.probe.engines.vllm.parallel import rank_zero
 from profiling.probe.engines.vllm.weights import fill_fp8
 from profiling.probe.errors import ProbeError
+from profiling.probe.tracing.fake_groups import rank_zero
 
 META = torch.device("meta")
+
+
+@contextmanager
+def _rank_zero(world_size: int) -> Iterator[None]:
+    coordinator = parallel_state.GroupCoordinator
+
+    def unconnected(ranks: Any, local_rank: int, backend: str, **options: Any) -> Any:
+        return coordinator(ranks, local_rank, backend, False, group_name=options.get("group_name"))
+
+    stand_ins = {"init_model_parallel_group": unconnected, "_node_count": lambda _: 1}
+    with (
+        rank_zero(parallel_state, world_size, **stand_ins),
+        # Collectives are signatures of their own, so inside a timed module they cost nothing.
+        patch.object(coordinator, "_all_reduce_out_place", lambda _, x: x),
+    ):
+        yield
 
 
 @contextmanager
@@ -54,7 +71,7 @@ def configured(config: Json, **engine_args: Any) -> Iterator[VllmConfig]:
         settings.kernel_config.ir_op_priority.set_default()
         vllm.ir.set_default_torch_wrap(False)
         stack.enter_context(set_current_vllm_config(settings))
-        stack.enter_context(rank_zero(settings.parallel_config.tensor_parallel_size))
+        stack.enter_context(_rank_zero(settings.parallel_config.tensor_parallel_size))
         yield settings
 
 

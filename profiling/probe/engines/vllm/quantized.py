@@ -61,7 +61,7 @@ def sign(unit: Unit) -> Json:
         "quantized_linear",
         signing.axis_of(unit),
         {"in_features": inputs, "out_features": outputs},
-        {"dtype": str(x.dtype).removeprefix("torch."), "weight_format": "fp8_block"},
+        {"dtype": program.torch_name(x.dtype), "weight_format": "fp8_block"},
         stage=unit.nodes[0].stage,
         recipe={"kind": "quantized_linear", "builds_kernels": True},
         work=work,
@@ -88,11 +88,10 @@ class QuantizedLinearBench(CurveBench):
             else:
                 fill_fp8(layer)
             layer.quant_method.process_weights_after_loading(layer)
-        built: torch.nn.Module = layer
-        return built
+        return layer
 
     def call_at(self, size: int) -> timing.Call:
-        width, dtype = self.shape[0], str(self.dtype).removeprefix("torch.")
+        width, dtype = self.shape[0], program.torch_name(self.dtype)
         spec = {"shape": [size, width], "stride": [width, 1], "dtype": dtype, "weight": False}
         x = program.random_tensor(spec, {}, timing.device())
         return lambda repeat: self.layers[repeat % len(self.layers)](x)

@@ -16,8 +16,8 @@ from vllm.v1.worker.gpu.states import RequestState
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner as RunnerV1
 
 from profiling.probe import Json
+from profiling.probe.results import Sweep
 from profiling.probe.samplers import GREEDY, SAMPLERS
-from profiling.probe.sweeps.bench import Sweep
 from profiling.probe.sweeps.sampling import SamplingBench
 
 _PEAK_AT = 256

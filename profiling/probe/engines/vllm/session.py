@@ -11,7 +11,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from profiling.probe import Json
-from profiling.probe.engines.vllm.environment import engine_version
+from profiling.probe.engines.vllm.environment import VERSIONS
 from profiling.probe.serving import session
 
 STOPWATCH = "profiling.probe.engines.vllm.stopwatch.Stopwatch"
@@ -79,7 +79,7 @@ class Session(session.Session):
             "v2_model_runner": self.settings.use_v2_model_runner,
             **self.call("describe_graphs"),
         }
-        return {"engine": "vllm", "engine_version": engine_version(), "observed": observed}
+        return {"engine": "vllm", "engine_version": VERSIONS.installed(), "observed": observed}
 
     def close(self) -> None:
         self.engine.shutdown()

@@ -13,14 +13,15 @@ from vllm.forward_context import set_forward_context
 from profiling.probe import Json
 from profiling.probe.engines.vllm import layers, quantized
 from profiling.probe.engines.vllm.cache_layers import kv_layers
-from profiling.probe.engines.vllm.environment import engine_version, is_since
+from profiling.probe.engines.vllm.environment import VERSIONS, is_since
 from profiling.probe.engines.vllm.model import META, configured, without_weights
 from profiling.probe.errors import ProbeError
 from profiling.probe.tracing import signing, tracer
 from profiling.probe.tracing.activations import compiler_peak, memory_facts
-from profiling.probe.tracing.engine_operations import engine_operations
+from profiling.probe.tracing.assembly import USUAL, assemble
 from profiling.probe.tracing.graph import Graph
 from profiling.probe.tracing.labels import Sizes
+from profiling.probe.tracing.program import torch_name
 from profiling.probe.tracing.resolver import Unit, resolve
 
 
@@ -52,36 +53,24 @@ def trace_pass(model: Any, hints: Sizes = tracer.FIRST_SIZES) -> Graph:
     return tracer.trace(model, run, hints)
 
 
-def _memory(model: torch.nn.Module, units: list[Unit]) -> Json:
-    return {
-        **memory_facts(model, units),
-        "workspace_bytes_per_token": max(
-            map(layers.moe_workspace_bytes_per_token, model.modules())
-        ),
-    }
-
-
-def _sign(unit: Unit, facts: Json) -> Json:
+def _sign(unit: Unit, chosen: Json, context: int) -> Json:
+    node = unit.nodes[0]
     if unit.kind == "collective":
-        return layers.sign_collective(unit, facts["tensor_parallel_size"])
+        size = chosen["tensor_parallel_size"]
+        return signing.sign_collective(unit, size, node.name, node.inputs[0])
     if unit.kind == "module":
-        return layers.sign_layer(unit, facts["max_model_len"])
+        return layers.sign_layer(unit, context)
     if quantized.is_product(unit):
         return quantized.sign(unit)
-    return signing.sign_stateless(unit, layers.module_name, not facts["enforce_eager"])
+    return signing.sign_stateless(unit, layers.module_name, not chosen["enforce_eager"])
 
 
 def trace_model(config: Json, dtype: str = "auto", **given: Any) -> Json:
-    chosen = {"tensor_parallel_size": 1, "enforce_eager": False, **given}
+    chosen = USUAL | given
     with traceable(config, dtype=dtype, **chosen) as (settings, model):
         model_config = settings.model_config
-        chosen["dtype"] = str(model_config.dtype).removeprefix("torch.")
+        chosen["dtype"] = torch_name(model_config.dtype)
         facts = {
-            "format": "dooly-trace",
-            "version": 1,
-            "engine": "vllm",
-            "engine_version": engine_version(),
-            **chosen,
             "architecture": model_config.architecture,
             "num_layers": model_config.get_total_num_hidden_layers(),
             "max_model_len": model_config.max_model_len,
@@ -90,9 +79,9 @@ def trace_model(config: Json, dtype: str = "auto", **given: Any) -> Json:
             "kv_layers": kv_layers(settings),
         }
         units = resolve(trace_pass(model), layers.is_collective)
-        operations = signing.count_calls([_sign(unit, facts) for unit in units])
-        operations += engine_operations(facts, operations)
-        for entry in operations:
-            entry["recipe"] = {**entry["recipe"], "engine_args": chosen}
-        memory = {**_memory(model, units), **compiler_peak(operations)}
-        return {**facts, "memory": memory, "operations": operations}
+        signed = [_sign(unit, chosen, model_config.max_model_len) for unit in units]
+    workspace = max(map(layers.moe_workspace_bytes_per_token, model.modules()))
+    memory = {**memory_facts(model, units), "workspace_bytes_per_token": workspace}
+    trace = assemble(VERSIONS, chosen, facts, memory, signed)
+    trace["memory"] |= compiler_peak(trace["operations"])
+    return trace
