@@ -21,3 +21,12 @@ MIXTRAL = {
     "num_local_experts": 4,
     "num_experts_per_tok": 2,
 }
+LLAMA_4 = {
+    **MIXTRAL,
+    "architectures": ["Llama4ForCausalLM"],
+    "model_type": "llama4_text",
+    "num_experts_per_tok": 1,
+    "attention_chunk_size": 1024,
+}
+BERT = {"architectures": ["BertModel"], "model_type": "bert"}
+WHISPER = {"architectures": ["WhisperForConditionalGeneration"], "model_type": "whisper"}

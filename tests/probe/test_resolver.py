@@ -74,7 +74,7 @@ def test_an_operation_that_fails_alone_climbs_to_the_first_module_that_runs():
 
 
 def test_an_operation_that_runs_in_no_module_fails_by_name():
-    with pytest.raises(ProbeError, match=r"test_probe\.recall.* in 1 cannot be measured"):
+    with pytest.raises(ProbeError, match=r"cannot be timed alone \(test_probe\.recall.* in 1:"):
         units_of(linear(), Reader())
 
 

@@ -20,6 +20,10 @@ def catalog(name):
         return {entry["name"]: entry for entry in map(json.loads, lines)}
 
 
+def refused():
+    return {name: e for name, e in catalog("models-sglang.jsonl.xz").items() if "error" in e}
+
+
 @pytest.fixture(scope="module")
 def traced():
     other = {"num_hidden_layers": 5, "max_position_embeddings": 999, "rms_norm_eps": 1e-6}
@@ -35,6 +39,7 @@ def traced():
         "fp8": (TINY | {"quantization_config": FP8}, {}),
         "llama": (catalog("models-sglang.jsonl.xz")[LLAMA]["config"], {}),
     }
+    cases |= {name: (entry["config"], {}) for name, entry in refused().items()}
     return in_sglang("tests.probe.sglang_run:traces", cases)
 
 
@@ -92,7 +97,11 @@ def test_a_models_own_code_is_never_run(traced):
 
 @pytest.mark.parametrize(
     "case, reason",
-    [("experts", "mixtures of experts"), ("fp8", "fp8 weights"), ("three GPUs", "over 3 GPUs")],
+    [
+        ("experts", "mixture of experts"),
+        ("fp8", "quantized weights"),
+        ("three GPUs", "over 3 GPUs"),
+    ],
 )
 def test_what_cannot_be_measured_is_refused_with_the_reason(traced, case, reason):
     assert reason in traced[case]
@@ -100,6 +109,12 @@ def test_what_cannot_be_measured_is_refused_with_the_reason(traced, case, reason
 
 def test_the_shipped_trace_of_llama_is_what_the_tracer_gives_today(traced):
     assert traced["llama"] == catalog("models-sglang.jsonl.xz")[LLAMA]["traces"][0]
+
+
+def test_the_shipped_refusals_are_what_the_tracer_says_today(traced):
+    errors = {name: entry["error"] for name, entry in refused().items()}
+    assert errors == {name: traced[name] for name in errors}
+    assert "multi-head latent attention" in errors["deepseek-ai/DeepSeek-V2-Lite"]
 
 
 def test_the_engines_share_their_matrix_products_and_no_other_signature():

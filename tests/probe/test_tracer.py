@@ -40,7 +40,7 @@ def test_the_second_trace_catches_a_model_that_depends_on_the_size():
 
 
 def test_a_dimension_that_is_no_product_is_refused():
-    with pytest.raises(ProbeError, match=r"tokens \+ 1 is not a product"):
+    with pytest.raises(ProbeError, match=r"\(tokens \+ 1\) is not in proportion"):
         trace(Padding())
 
 

@@ -3,11 +3,12 @@ import json
 import pytest
 import torch
 
-from profiling.costs import formats
+from profiling.costs import formats, shipped
 from profiling.probe.errors import ProbeError
 from profiling.probe.tracing import program
 from profiling.probe.tracing.labels import both
-from tests.probe.configs import MIXTRAL, TINY
+from tests.probe.configs import BERT, LLAMA_4, MIXTRAL, TINY, WHISPER
+from tests.releases.traces import DATA
 
 
 @pytest.fixture(scope="module")
@@ -76,9 +77,26 @@ def test_a_models_own_code_is_never_run(trace):
     assert trace(config)["architecture"] == "LlamaForCausalLM"
 
 
-def test_a_cache_that_the_probe_cannot_build_is_refused_by_name(trace, shared):
-    config = json.loads((shared / "models/deepseek-ai--DeepSeek-V2-Lite.json").read_text())
-    with pytest.raises(ProbeError, match="MLAAttentionSpec"):
+def test_the_shipped_refusals_are_what_the_tracer_says_today(trace):
+    refused = [each for each in shipped.lines_of(DATA / "models.jsonl.xz") if "error" in each]
+    assert any("multi-head latent attention (MLA)" in each["error"] for each in refused)
+    for each in refused:
+        with pytest.raises(ProbeError) as caught:
+            trace(each["config"])
+        assert str(caught.value) == each["error"]
+
+
+@pytest.mark.parametrize(
+    "config, reason",
+    [
+        (LLAMA_4, "It uses chunked attention, which Dooly does not model yet.$"),
+        (WHISPER, "It uses an encoder with cross-attention"),
+        (BERT, "It is an embedding, reward or classification model"),
+        ({**TINY, "architectures": ["NewForCausalLM"]}, "vLLM cannot load it.*New.*for now.$"),
+    ],
+)
+def test_a_refusal_is_in_a_users_words(trace, config, reason):
+    with pytest.raises(ProbeError, match=reason):
         trace(config)
 
 

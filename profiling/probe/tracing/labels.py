@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 
-from profiling.probe.errors import ProbeError
+from profiling.probe.tracing.refusals import not_modelled
 
 Dim = int | str
 Sizes = Mapping[str, int]
@@ -20,7 +20,7 @@ _PRODUCT = re.compile(rf"{_FACTOR}(\*{_FACTOR})*")
 def label(expression: str) -> Dim:
     """Turn a symbolic size into a label, refusing anything but a product."""
     if not _PRODUCT.fullmatch(expression):
-        raise ProbeError(f"the dimension {expression} is not a product of tokens and requests")
+        raise not_modelled(f"a tensor whose size ({expression}) is not in proportion to the batch")
     return int(expression) if expression.isdigit() else expression
 
 

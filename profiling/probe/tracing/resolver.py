@@ -14,9 +14,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
-from profiling.probe.errors import ProbeError
 from profiling.probe.tracing import program
 from profiling.probe.tracing.graph import Graph, ModuleCall, Node, Value
+from profiling.probe.tracing.refusals import not_modelled
 from profiling.probe.tracing.tracer import FIRST_SIZES
 
 CPU = torch.device("cpu")
@@ -76,10 +76,7 @@ def _climb(node: Node, reason: str) -> ModuleCall:
         if _module_runs(call):
             return call
     place = f" in {node.call.path}" if node.call and node.call.path else ""
-    raise ProbeError(
-        f"{node.op}{place} cannot be measured: it fails alone ({reason}), "
-        "and so does every module around it"
-    )
+    raise not_modelled(f"an operation that cannot be timed alone ({node.op}{place}: {reason})")
 
 
 def _stateful_calls(graph: Graph, is_collective: Callable[[Node], bool]) -> set[ModuleCall]:

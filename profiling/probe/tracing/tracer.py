@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from profiling.probe.errors import ProbeError
 from profiling.probe.tracing.graph import Graph, ModuleCall, Node, Size, Value
 from profiling.probe.tracing.labels import Dim, Sizes, label, shape_at
+from profiling.probe.tracing.refusals import not_modelled
 
 FIRST_SIZES: Sizes = {"tokens": 131, "requests": 7}
 CHECK_SIZES: Sizes = {"tokens": 293, "requests": 11}
@@ -150,11 +151,11 @@ def _check(labelled: Graph, plain: Graph, sizes: Sizes) -> None:
     for first, second in zip_longest(work(labelled), work(plain)):
         if first is None or second is None or first.op != second.op:
             node = first or second
-            raise ProbeError(f"the model runs other operations at {dict(sizes)}, from {node.op} on")
+            raise not_modelled(f"other operations at other batch sizes (from {node.op} on)")
         if shapes(first) != shapes(second):
-            raise ProbeError(
-                f"the labels of {first.op} predict {shapes(first)} at {dict(sizes)}, "
-                f"but the second trace saw {shapes(second)}"
+            raise not_modelled(
+                f"tensors whose sizes are not in proportion to the batch ({first.op} has "
+                f"{shapes(second)} at {dict(sizes)}, and not {shapes(first)})"
             )
 
 

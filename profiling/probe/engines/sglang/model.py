@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import torch
 from sglang.srt.configs.load_config import LoadConfig
-from sglang.srt.configs.model_config import AttentionArch, ModelConfig
+from sglang.srt.configs.model_config import AttentionArch, ModelConfig, is_local_attention_model
 from sglang.srt.distributed import parallel_state
 from sglang.srt.distributed.device_communicators.triton_symm_mem_ag import MultimemAllGatherer
 from sglang.srt.layers.logits_processor import LogitsProcessor
@@ -27,30 +27,38 @@ from sglang.srt.runtime_context import get_parallel
 
 from profiling.probe.engines.sglang import environment, operators
 from profiling.probe.errors import ProbeError
-from profiling.probe.tracing import tracer
+from profiling.probe.tracing import refusals, tracer
 from profiling.probe.tracing.graph import Graph
+from profiling.probe.tracing.refusals import not_modelled
 
 META = torch.device("meta")
 
 
 def _check_supported(model_config: ModelConfig) -> None:
+    """What is refused on every engine comes first, so that no user tries another in vain."""
     text = model_config.hf_text_config.to_dict()
-    if model_config.quantization:
-        raise ProbeError(f"{model_config.quantization} weights are not supported on SGLang")
-    if model_config.attention_arch != AttentionArch.MHA or model_config.is_hybrid_swa:
-        raise ProbeError("on SGLang the probe cannot build this model's kind of cache")
-    if (heads := model_config.num_attention_heads) % (size := get_parallel().tp_size):
-        raise ProbeError(f"{heads} attention heads cannot be split over {size} GPUs")
+    if not model_config.is_generation:
+        raise ProbeError(refusals.NO_TEXT)
+    if model_config.is_encoder_decoder:
+        raise not_modelled(refusals.CROSS_ATTENTION)
+    if model_config.attention_arch == AttentionArch.MLA:
+        raise not_modelled(refusals.MLA)
     if any(text.get(name) for name in ("linear_num_key_heads", "mamba_num_heads")):
-        raise ProbeError("on SGLang the probe cannot build the state of recurrent layers")
+        raise not_modelled(refusals.RECURRENT)
+    if is_local_attention_model(model_config.hf_config.architectures):
+        raise not_modelled(refusals.CHUNKED)
+    if model_config.quantization:
+        raise not_modelled("quantized weights", "SGLang")
+    if model_config.is_hybrid_swa:
+        raise not_modelled("a second KV cache for its sliding windows", "SGLang")
+    if (heads := model_config.num_attention_heads) % (size := get_parallel().tp_size):
+        raise ProbeError(f"Its {heads} attention heads cannot be split over {size} GPUs.")
+    if get_model_architecture(model_config)[0].__name__.startswith("Transformers"):
+        raise not_modelled("Transformers' model code in place of the engine's own", "SGLang")
 
 
 def without_weights(model_config: ModelConfig) -> torch.nn.Module:
     _check_supported(model_config)
-    if get_model_architecture(model_config)[0].__name__.startswith("Transformers"):
-        raise ProbeError(
-            f"SGLang has no code of its own for {model_config.hf_config.architectures}"
-        )
     _ROPE_DICT.clear()  # SGLang shares these between models.
     with (
         set_default_torch_dtype(model_config.dtype),
@@ -59,7 +67,7 @@ def without_weights(model_config: ModelConfig) -> torch.nn.Module:
     ):
         model: torch.nn.Module = _initialize_model(model_config, LoadConfig(load_format="dummy"))
     if any(isinstance(module, FusedMoE) for module in model.modules()):
-        raise ProbeError("mixtures of experts are not supported on SGLang")
+        raise not_modelled("a mixture of experts", "SGLang")
     return model.eval()
 
 
@@ -67,7 +75,7 @@ def _attend(
     q: Any, k: Any, v: Any, layer: RadixAttention, batch: Any, stores: bool, **extra: Any
 ) -> torch.Tensor:
     if k is None or not stores or extra:
-        raise ProbeError("this model's attention takes arguments that the probe cannot supply")
+        raise not_modelled("attention with sinks, a shared cache or other extras", "SGLang")
     out = q.new_empty(k.shape[0], layer.tp_q_head_num * layer.v_head_dim)
     torch.ops.sglang.unified_attention_with_output(q, k, v, out, True, layer.layer_id)
     return out

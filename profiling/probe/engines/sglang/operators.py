@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import torch
 
-from profiling.probe.errors import ProbeError
+from profiling.probe.tracing.refusals import not_modelled
 
 _NAMESPACE = "dooly_sglang"
 _NORM = "(Tensor x, Tensor weight, float eps) -> Tensor"
@@ -76,7 +76,7 @@ def register() -> torch.library.Library:
 
 
 def _refuse(what: str) -> NoReturn:
-    raise ProbeError(f"SGLang runs {what} for this model, which the probe cannot measure")
+    raise not_modelled(what, "SGLang")
 
 
 class _Unbuilt:

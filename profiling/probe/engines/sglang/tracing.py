@@ -1,6 +1,7 @@
 """Turns a config.json into a trace of SGLang: the signatures, and the facts that size memory."""
 
 from collections import Counter
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,12 +14,12 @@ from profiling.probe import Json
 from profiling.probe.engines.sglang.environment import VERSIONS
 from profiling.probe.engines.sglang.model import trace_pass, without_weights
 from profiling.probe.engines.sglang.settings import configured
-from profiling.probe.errors import ProbeError
-from profiling.probe.tracing import signing
+from profiling.probe.tracing import refusals, signing
 from profiling.probe.tracing.activations import memory_facts
 from profiling.probe.tracing.assembly import USUAL, assemble
 from profiling.probe.tracing.graph import Node
 from profiling.probe.tracing.program import torch_name
+from profiling.probe.tracing.refusals import not_modelled
 from profiling.probe.tracing.resolver import Unit, resolve
 
 _COLLECTIVES = {"inplace_all_reduce": "all_reduce", "reg_all_gather_into_tensor": "all_gather"}
@@ -51,7 +52,7 @@ def _sign(unit: Unit, chosen: Json, context: int, model_window: int | None) -> J
     if node.name == "unified_attention_with_output":
         return _sign_attention(node, context, model_window)
     if unit.kind == "module":
-        raise ProbeError(f"on SGLang the probe cannot measure the state that {node.name} needs")
+        raise not_modelled(f"an operation that keeps state ({node.name})", "SGLang")
     entry = signing.sign_stateless(unit, lambda _: None, compiled=False)
     if node.op.namespace != "aten":
         entry["recipe"]["builds_kernels"] = True
@@ -69,8 +70,10 @@ def _kv_layers(model: torch.nn.Module) -> list[Json]:
 
 def trace_model(config: Json, dtype: str = "auto", **given: Any) -> Json:
     chosen = USUAL | given
-    with configured(config, dtype=dtype, **chosen) as (_, model_config):
-        model = without_weights(model_config)
+    with ExitStack() as stack:
+        with refusals.reading_config("SGLang"):
+            _, model_config = stack.enter_context(configured(config, dtype=dtype, **chosen))
+            model = without_weights(model_config)
         chosen["dtype"] = torch_name(model_config.dtype)
         facts = {
             "architecture": model_config.hf_config.architectures[0],

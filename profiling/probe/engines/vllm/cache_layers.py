@@ -9,26 +9,35 @@ from vllm.v1.worker.gpu import attn_utils
 
 from profiling.probe import Json
 from profiling.probe.engines.vllm.environment import is_since
-from profiling.probe.errors import ProbeError
+from profiling.probe.tracing import refusals
 
 Layer = tuple[Any, int | None]  # the layout of its pages, and its window
 
+# By a part of the name of vLLM's class for such a cache.
+_REFUSED = {
+    "MLA": refusals.MLA,
+    "Mamba": refusals.RECURRENT,
+    "ChunkedLocal": refusals.CHUNKED,
+    "CrossAttention": refusals.CROSS_ATTENTION,
+}
 
-def _require(layer: str, kind: type, *supported: str) -> None:
-    if kind.__name__ not in supported:
-        raise ProbeError(f"{layer} needs a {kind.__name__} cache, which is not supported")
+
+def _require(kind: type, *supported: str) -> None:
+    if (name := kind.__name__) not in supported:
+        known = (words for part, words in _REFUSED.items() if part in name)
+        raise refusals.not_modelled(next(known, f"a special kind of KV cache (vLLM's {name})"))
 
 
 def _by_spec(settings: VllmConfig) -> Iterator[Layer]:
-    for name, spec in attn_utils.get_kv_cache_spec(settings).items():
-        _require(name, type(spec), "FullAttentionSpec", "SlidingWindowSpec")
+    for spec in attn_utils.get_kv_cache_spec(settings).values():
+        _require(type(spec), "FullAttentionSpec", "SlidingWindowSpec")
         yield spec, spec.sliding_window
 
 
 def _by_manager(settings: VllmConfig) -> Iterator[Layer]:
-    for name, layer in attn_utils.get_kv_cache_layer_configs(settings).items():
-        _require(name, type(layer.spec), "AttentionSpec")
-        _require(name, layer.manager_cls, "FullAttentionManager", "SlidingWindowManager")
+    for layer in attn_utils.get_kv_cache_layer_configs(settings).values():
+        _require(type(layer.spec), "AttentionSpec")
+        _require(layer.manager_cls, "FullAttentionManager", "SlidingWindowManager")
         slides = layer.manager_cls.__name__ == "SlidingWindowManager"
         yield layer.spec, layer.manager_config.params.sliding_window if slides else None
 

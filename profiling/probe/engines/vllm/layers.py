@@ -6,9 +6,9 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from profiling.probe import Json
-from profiling.probe.errors import ProbeError
 from profiling.probe.tracing import signing
 from profiling.probe.tracing.graph import Node
+from profiling.probe.tracing.refusals import not_modelled
 from profiling.probe.tracing.resolver import Unit
 
 _COLLECTIVES = {"all_reduce", "all_gather", "reduce_scatter"}
@@ -86,8 +86,5 @@ def sign_layer(unit: Unit, context: int) -> Json:
         return _sign_moe(layer, signing.module_recipe(unit.call))
     if isinstance(layer, AttentionLayerBase):
         # Without its cache and metadata such a layer returns at once, having done nothing.
-        raise ProbeError(
-            f"{type(layer).__name__} at {unit.call.path} cannot be measured: "
-            "the probe cannot build its kind of cache"
-        )
+        raise not_modelled(f"a layer with a special kind of cache (vLLM's {type(layer).__name__})")
     return signing.sign_module(unit)

@@ -22,8 +22,8 @@ from profiling.probe.configs import model_folder
 from profiling.probe.engines.vllm import quantized
 from profiling.probe.engines.vllm.environment import is_since
 from profiling.probe.engines.vllm.weights import fill_fp8
-from profiling.probe.errors import ProbeError
 from profiling.probe.tracing.fake_groups import rank_zero
+from profiling.probe.tracing.refusals import not_modelled
 
 META = torch.device("meta")
 
@@ -63,10 +63,7 @@ def configured(config: Json, **engine_args: Any) -> Iterator[VllmConfig]:
         )
         settings = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
         if is_since("0.35") and settings.compilation_config.use_breakable_cudagraph:
-            raise ProbeError(
-                f"vLLM serves {settings.model_config.architecture} in CUDA graphs without its "
-                "compiler, which is not modelled"
-            )
+            raise not_modelled("CUDA graphs without the compiler in this release of vLLM")
         settings.compilation_config.mode = CompilationMode.NONE
         settings.kernel_config.ir_op_priority.set_default()
         vllm.ir.set_default_torch_wrap(False)

@@ -2,21 +2,22 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.forward_context import set_forward_context
 
+from profiling.costs import quantization
 from profiling.probe import Json
 from profiling.probe.engines.vllm import layers, quantized
 from profiling.probe.engines.vllm.cache_layers import kv_layers
 from profiling.probe.engines.vllm.environment import VERSIONS, is_since
 from profiling.probe.engines.vllm.model import META, configured, without_weights
 from profiling.probe.errors import ProbeError
-from profiling.probe.tracing import signing, tracer
+from profiling.probe.tracing import refusals, signing, tracer
 from profiling.probe.tracing.activations import compiler_peak, memory_facts
 from profiling.probe.tracing.assembly import USUAL, assemble
 from profiling.probe.tracing.graph import Graph
@@ -25,15 +26,23 @@ from profiling.probe.tracing.program import torch_name
 from profiling.probe.tracing.resolver import Unit, resolve
 
 
+def _check_supported(config: Json, model_config: ModelConfig) -> None:
+    if (method := model_config.quantization) not in (None, "fp8"):
+        reason = quantization.refusal("The checkpoint", config, "")
+        raise ProbeError(reason) if reason else refusals.not_modelled(f"{method} weights")
+    if model_config.runner_type != "generate":
+        raise ProbeError(refusals.NO_TEXT)
+    if model_config.is_encoder_decoder:
+        raise refusals.not_modelled(refusals.CROSS_ATTENTION)
+
+
 @contextmanager
 def traceable(config: Json, **engine_args: Any) -> Iterator[tuple[VllmConfig, torch.nn.Module]]:
     # DeepGEMM prepares weights with CUDA. No signature names it, so a trace can do without.
-    with (
-        patch.dict(os.environ, VLLM_USE_DEEP_GEMM="0"),
-        configured(config, **engine_args) as settings,
-    ):
-        if settings.model_config.quantization not in (None, "fp8"):
-            raise ProbeError(f"{settings.model_config.quantization} weights are not supported")
+    with patch.dict(os.environ, VLLM_USE_DEEP_GEMM="0"), ExitStack() as stack:
+        with refusals.reading_config("vLLM"):
+            settings = stack.enter_context(configured(config, **engine_args))
+        _check_supported(config, settings.model_config)
         model = without_weights(settings)
         with torch.compiler.set_stance("force_eager"), set_forward_context(None, settings):
             yield settings, model

@@ -1,0 +1,34 @@
+"""Why a model is refused, in the words of a user who adds it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pydantic import ValidationError
+
+from profiling.probe.errors import ProbeError
+
+MLA = "multi-head latent attention (MLA)"
+RECURRENT = "recurrent layers (such as Mamba or linear attention)"
+CHUNKED = "chunked attention"
+CROSS_ATTENTION = "an encoder with cross-attention"
+NO_TEXT = "It is an embedding, reward or classification model, and Dooly models text generation."
+# These begin a list of hundreds, and advice to install a Transformers that the engine may not take.
+_NO_HELP = re.compile(" Supported architectures:| This could be because")
+
+
+@contextmanager
+def reading_config(engine: str) -> Iterator[None]:
+    """Pass on the engine's own reason for refusing a config."""
+    try:
+        yield
+    except ValueError as error:
+        reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+        reason = _NO_HELP.split(reason.removeprefix("Value error, "))[0]
+        raise ProbeError(f"{engine} cannot load it. {reason}") from None
+
+
+def not_modelled(what: str, only_on: str = "") -> ProbeError:
+    """`only_on` names the engine, if Dooly may model this on another."""
+    where = only_on and f" on {only_on}"
+    return ProbeError(f"It uses {what}, which Dooly does not model{where} yet.")
