@@ -52,7 +52,7 @@ class HttpBench(ABC):
         return {}
 
     async def _start(self, listener: socket.socket) -> None:
-        config = uvicorn.Json(await self._app(), log_level="warning", lifespan="off")
+        config = uvicorn.Config(await self._app(), log_level="warning", lifespan="off")
         server = uvicorn.Server(config)
         config.load()
         server.lifespan = config.lifespan_class(config)

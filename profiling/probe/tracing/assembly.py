@@ -6,7 +6,7 @@ from profiling.probe import Json
 from profiling.probe.tracing.engine_operations import engine_operations
 from profiling.probe.versions import Versions
 
-USUAL = {"tensor_parallel_size": 1, "enforce_eager": False}  # Every trace names these settings.
+USUAL: Json = {"tensor_parallel_size": 1, "enforce_eager": False}  # Every trace names these.
 
 
 def _count_calls(signed: list[Json]) -> list[Json]:
