@@ -28,5 +28,6 @@ LLAMA_4 = {
     "num_experts_per_tok": 1,
     "attention_chunk_size": 1024,
 }
+NEW = {**TINY, "architectures": ["NewForCausalLM"], "model_type": "new"}
 BERT = {"architectures": ["BertModel"], "model_type": "bert"}
 WHISPER = {"architectures": ["WhisperForConditionalGeneration"], "model_type": "whisper"}

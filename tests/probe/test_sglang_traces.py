@@ -5,7 +5,7 @@ import pytest
 
 from profiling.costs import formats
 from profiling.latency import shipped
-from tests.probe.configs import MIXTRAL, TINY
+from tests.probe.configs import MIXTRAL, NEW, TINY
 from tests.sglang_environment import in_sglang
 
 LLAMA = "meta-llama/Meta-Llama-3.1-8B"
@@ -35,6 +35,7 @@ def traced():
         "own code": (TINY | {"auto_map": {"AutoConfig": "missing.Config"}}, {}),
         "qwen3": (QWEN3, {}),
         "gemma": (GEMMA, {}),
+        "new": (NEW, {}),
         "experts": (MIXTRAL, {}),
         "fp8": (TINY | {"quantization_config": FP8}, {}),
         "llama": (catalog("models-sglang.jsonl.xz")[LLAMA]["config"], {}),
@@ -101,6 +102,7 @@ def test_a_models_own_code_is_never_run(traced):
         ("experts", "mixture of experts"),
         ("fp8", "quantized weights"),
         ("three GPUs", "over 3 GPUs"),
+        ("new", "SGLang cannot load it. The checkpoint"),
     ],
 )
 def test_what_cannot_be_measured_is_refused_with_the_reason(traced, case, reason):

@@ -7,7 +7,7 @@ from profiling.costs import formats, shipped
 from profiling.probe.errors import ProbeError
 from profiling.probe.tracing import program
 from profiling.probe.tracing.labels import both
-from tests.probe.configs import BERT, LLAMA_4, MIXTRAL, TINY, WHISPER
+from tests.probe.configs import BERT, LLAMA_4, MIXTRAL, NEW, TINY, WHISPER
 from tests.releases.traces import DATA
 
 
@@ -93,6 +93,7 @@ def test_the_shipped_refusals_are_what_the_tracer_says_today(trace):
         (WHISPER, "It uses an encoder with cross-attention"),
         (BERT, "It is an embedding, reward or classification model"),
         ({**TINY, "architectures": ["NewForCausalLM"]}, "vLLM cannot load it.*New.*for now.$"),
+        (NEW, "vLLM cannot load it.*`new`.*does not recognize this architecture.$"),
     ],
 )
 def test_a_refusal_is_in_a_users_words(trace, config, reason):

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 
-from profiling.probe.tracing.refusals import not_modelled
+from profiling.probe.errors import not_modelled
 
 Dim = int | str
 Sizes = Mapping[str, int]

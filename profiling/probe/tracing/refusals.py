@@ -26,9 +26,3 @@ def reading_config(engine: str) -> Iterator[None]:
         reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
         reason = _NO_HELP.split(reason.removeprefix("Value error, "))[0]
         raise ProbeError(f"{engine} cannot load it. {reason}") from None
-
-
-def not_modelled(what: str, only_on: str = "") -> ProbeError:
-    """`only_on` names the engine, if Dooly may model this on another."""
-    where = only_on and f" on {only_on}"
-    return ProbeError(f"It uses {what}, which Dooly does not model{where} yet.")

@@ -14,9 +14,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
+from profiling.probe.errors import not_modelled
 from profiling.probe.tracing import program
 from profiling.probe.tracing.graph import Graph, ModuleCall, Node, Value
-from profiling.probe.tracing.refusals import not_modelled
 from profiling.probe.tracing.tracer import FIRST_SIZES
 
 CPU = torch.device("cpu")

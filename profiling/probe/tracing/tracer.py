@@ -18,10 +18,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from profiling.probe.errors import ProbeError
+from profiling.probe.errors import ProbeError, not_modelled
 from profiling.probe.tracing.graph import Graph, ModuleCall, Node, Size, Value
 from profiling.probe.tracing.labels import Dim, Sizes, label, shape_at
-from profiling.probe.tracing.refusals import not_modelled
 
 FIRST_SIZES: Sizes = {"tokens": 131, "requests": 7}
 CHECK_SIZES: Sizes = {"tokens": 293, "requests": 11}

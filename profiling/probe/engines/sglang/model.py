@@ -26,10 +26,9 @@ from sglang.srt.model_loader.utils import get_model_architecture, set_default_to
 from sglang.srt.runtime_context import get_parallel
 
 from profiling.probe.engines.sglang import environment, operators
-from profiling.probe.errors import ProbeError
+from profiling.probe.errors import ProbeError, not_modelled
 from profiling.probe.tracing import refusals, tracer
 from profiling.probe.tracing.graph import Graph
-from profiling.probe.tracing.refusals import not_modelled
 
 META = torch.device("meta")
 

@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import torch
 
-from profiling.probe.tracing.refusals import not_modelled
+from profiling.probe.errors import not_modelled
 
 _NAMESPACE = "dooly_sglang"
 _NORM = "(Tensor x, Tensor weight, float eps) -> Tensor"

@@ -14,12 +14,12 @@ from profiling.probe import Json
 from profiling.probe.engines.sglang.environment import VERSIONS
 from profiling.probe.engines.sglang.model import trace_pass, without_weights
 from profiling.probe.engines.sglang.settings import configured
+from profiling.probe.errors import not_modelled
 from profiling.probe.tracing import refusals, signing
 from profiling.probe.tracing.activations import memory_facts
 from profiling.probe.tracing.assembly import USUAL, assemble
 from profiling.probe.tracing.graph import Node
 from profiling.probe.tracing.program import torch_name
-from profiling.probe.tracing.refusals import not_modelled
 from profiling.probe.tracing.resolver import Unit, resolve
 
 _COLLECTIVES = {"inplace_all_reduce": "all_reduce", "reg_all_gather_into_tensor": "all_gather"}

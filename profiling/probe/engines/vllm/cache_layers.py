@@ -9,6 +9,7 @@ from vllm.v1.worker.gpu import attn_utils
 
 from profiling.probe import Json
 from profiling.probe.engines.vllm.environment import is_since
+from profiling.probe.errors import not_modelled
 from profiling.probe.tracing import refusals
 
 Layer = tuple[Any, int | None]  # the layout of its pages, and its window
@@ -25,7 +26,7 @@ _REFUSED = {
 def _require(kind: type, *supported: str) -> None:
     if (name := kind.__name__) not in supported:
         known = (words for part, words in _REFUSED.items() if part in name)
-        raise refusals.not_modelled(next(known, f"a special kind of KV cache (vLLM's {name})"))
+        raise not_modelled(next(known, f"a special kind of KV cache (vLLM's {name})"))
 
 
 def _by_spec(settings: VllmConfig) -> Iterator[Layer]:

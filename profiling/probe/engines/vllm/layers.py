@@ -6,9 +6,9 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from profiling.probe import Json
+from profiling.probe.errors import not_modelled
 from profiling.probe.tracing import signing
 from profiling.probe.tracing.graph import Node
-from profiling.probe.tracing.refusals import not_modelled
 from profiling.probe.tracing.resolver import Unit
 
 _COLLECTIVES = {"all_reduce", "all_gather", "reduce_scatter"}

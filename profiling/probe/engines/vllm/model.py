@@ -22,8 +22,8 @@ from profiling.probe.configs import model_folder
 from profiling.probe.engines.vllm import quantized
 from profiling.probe.engines.vllm.environment import is_since
 from profiling.probe.engines.vllm.weights import fill_fp8
+from profiling.probe.errors import not_modelled
 from profiling.probe.tracing.fake_groups import rank_zero
-from profiling.probe.tracing.refusals import not_modelled
 
 META = torch.device("meta")
 

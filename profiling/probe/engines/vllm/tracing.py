@@ -16,7 +16,7 @@ from profiling.probe.engines.vllm import layers, quantized
 from profiling.probe.engines.vllm.cache_layers import kv_layers
 from profiling.probe.engines.vllm.environment import VERSIONS, is_since
 from profiling.probe.engines.vllm.model import META, configured, without_weights
-from profiling.probe.errors import ProbeError
+from profiling.probe.errors import ProbeError, not_modelled
 from profiling.probe.tracing import refusals, signing, tracer
 from profiling.probe.tracing.activations import compiler_peak, memory_facts
 from profiling.probe.tracing.assembly import USUAL, assemble
@@ -29,11 +29,11 @@ from profiling.probe.tracing.resolver import Unit, resolve
 def _check_supported(config: Json, model_config: ModelConfig) -> None:
     if (method := model_config.quantization) not in (None, "fp8"):
         reason = quantization.refusal("The checkpoint", config, "")
-        raise ProbeError(reason) if reason else refusals.not_modelled(f"{method} weights")
+        raise ProbeError(reason) if reason else not_modelled(f"{method} weights")
     if model_config.runner_type != "generate":
         raise ProbeError(refusals.NO_TEXT)
     if model_config.is_encoder_decoder:
-        raise refusals.not_modelled(refusals.CROSS_ATTENTION)
+        raise not_modelled(refusals.CROSS_ATTENTION)
 
 
 @contextmanager
