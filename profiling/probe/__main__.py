@@ -10,7 +10,7 @@ from pathlib import Path
 
 from profiling.costs.configuration import SETTINGS, TRACE_SETTINGS, trace_settings
 from profiling.probe import Json, engines, plans, shares
-from profiling.probe.errors import ProbeError, describe_error
+from profiling.probe.errors import ProbeError, describe_error, report_error
 from profiling.probe.lines import take_stdout, write_line
 
 
@@ -83,7 +83,10 @@ def _record(options: argparse.Namespace) -> int:
     if (spec.get("format"), spec.get("version")) != ("dooly-record-plan", 1):
         raise ProbeError("expected version 1 of a plan from `dooly record --plan`")
     plans.check_machine(spec)
-    plans.adapter(spec).record(spec, options.out)
+    try:
+        plans.adapter(spec).record(spec, options.out)
+    except Exception as error:
+        raise ProbeError(report_error(error)) from None
     return 0
 
 

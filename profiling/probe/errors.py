@@ -1,5 +1,7 @@
 """The probe's one kind of expected failure."""
 
+import traceback
+
 
 class ProbeError(Exception):
     """Something cannot be traced or measured. The message names it and says why."""
@@ -9,6 +11,13 @@ def describe_error(error: BaseException) -> str:
     """One line for a user. An error that the probe did not raise is named by its class."""
     text = " ".join(str(error).split())[:600]
     return text if isinstance(error, ProbeError) else f"{type(error).__name__}: {text}"
+
+
+def report_error(error: Exception) -> str:
+    """That line, after printing the traceback of an error that the probe did not raise."""
+    if not isinstance(error, ProbeError):
+        traceback.print_exception(error)
+    return describe_error(error)
 
 
 def not_modelled(what: str, only_on: str = "") -> ProbeError:

@@ -6,7 +6,6 @@ import gc
 import json
 import sys
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from profiling.probe import Json, ranks
 from profiling.probe.engines import Adapter
-from profiling.probe.errors import ProbeError, describe_error
+from profiling.probe.errors import report_error
 from profiling.probe.lines import take_stdout, write_line
 from profiling.probe.results import failed, measured
 from profiling.probe.turns import Turns
@@ -48,12 +47,6 @@ def _needs_no_engine(task: Json) -> bool:
     )
 
 
-def _give_up(task: Json, error: Exception) -> Json:
-    if not isinstance(error, ProbeError):
-        traceback.print_exception(error)
-    return failed(task, describe_error(error))
-
-
 def _clean_up() -> None:
     """Free the GPU's memory. After a CUDA fault this raises, and the process ends."""
     import torch
@@ -81,7 +74,7 @@ def _measure_one_by_one(share: Json, turns: Turns) -> Iterator[Json]:
         try:
             ready.append((task, warm_up(task)))
         except Exception as error:
-            yield _give_up(task, error)
+            yield failed(task, report_error(error))
         _clean_up()
         gc.freeze()  # What is left is imports and compiled code, which slow each collection.
     turns.end_warm_up()
@@ -90,7 +83,7 @@ def _measure_one_by_one(share: Json, turns: Turns) -> Iterator[Json]:
         try:
             yield measure(task, kernels)
         except Exception as error:
-            yield _give_up(task, error)
+            yield failed(task, report_error(error))
         _clean_up()
 
 
@@ -107,8 +100,8 @@ def _measure_host(share: Json, turns: Turns) -> Iterator[Json]:
                 sweeps = bench.sweeps()
                 seconds = (time.monotonic() - start) / len(tasks)
     except Exception as error:
-        first = _give_up(tasks[0], error)
-        yield from (failed(task, first["error"]) for task in tasks)
+        reason = report_error(error)
+        yield from (failed(task, reason) for task in tasks)
         return
     for task, sweep in zip(tasks, sweeps, strict=True):
         if sweep.points:

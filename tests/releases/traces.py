@@ -8,12 +8,11 @@ Exits with 1 if one fails, or if the model's arithmetic or memory is not what wa
 import json
 import lzma
 import sys
-import traceback
 from collections import Counter
 from pathlib import Path
 
 from profiling.probe.engines import Adapter
-from profiling.probe.errors import ProbeError, describe_error
+from profiling.probe.errors import report_error
 from tests.releases import vllm_changes
 
 DATA = Path(__file__).parents[2] / "profiling/costs/data"
@@ -81,9 +80,7 @@ def _is_sound(adapter, model, shipped):
     try:
         traced = adapter.trace(model["config"], **settings)
     except Exception as error:
-        if not isinstance(error, ProbeError):
-            traceback.print_exception(error)
-        print(f"  FAULT  {describe_error(error)}")
+        print(f"  FAULT  {report_error(error)}")
         return False
     if adapter.name == "vllm":
         shipped = vllm_changes.as_expected(model["name"], shipped)

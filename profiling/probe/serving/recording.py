@@ -5,7 +5,6 @@ import lzma
 import os
 import sys
 import tempfile
-import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -107,15 +106,6 @@ def _check(spec: Json, out: Path) -> None:
 def record(spec: Json, out: Path, start: Start) -> None:
     """Start an engine on the model's folder beside other probes, then serve with the GPU alone."""
     _check(spec, out)
-    try:
-        _record(spec, out, start)
-    except Exception as error:
-        if not isinstance(error, ProbeError):
-            traceback.print_exception(error)
-        raise
-
-
-def _record(spec: Json, out: Path, start: Start) -> None:
     fixed = {"attention_backend": spec["attention_backend"], "skip_tokenizer_init": True}
     with ExitStack() as stack:
         own_lock = stack.enter_context(tempfile.NamedTemporaryFile()).name
