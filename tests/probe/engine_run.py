@@ -17,9 +17,8 @@ def main(folder):
     from profiling.probe.serving import recording
 
     chosen = {"enforce_eager": False, "dtype": "bfloat16"}
-    operations = engine_operations(
-        {**chosen, "model_runner": "v2", "num_layers": 2, "vocab_size": 8}, []
-    )
+    facts = {"model_runner": "v2", "num_layers": 2, "vocab_size": 8, "kv_layers": []}
+    operations = engine_operations(chosen | facts, [])
     limits = {"context": 2048, "requests": 64}
     tasks = [
         {**entry, "recipe": {**entry["recipe"], "engine_args": chosen}, "limits": limits}
