@@ -5,7 +5,10 @@ INSTALL := UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --python $(BIN)/python
 # An earlier install has the distribution's old name, and owns the same command.
 UNINSTALL_OLD := $(BIN)/uv pip uninstall --quiet --python $(BIN)/python dooly
 
-.PHONY: run install test test-postgres lint accuracy check-engine
+# Without their bytecode, torch and the engines take several times as long to import.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run install check test test-postgres lint accuracy check-engine
 
 run: install
 	exec $(BIN)/dooly serve $(ARGS)

@@ -25,6 +25,8 @@ for name in [name for name in os.environ if name.startswith(("DOOLY_", "CELERY_"
     if name != TRY_VARIABLE:
         del os.environ[name]
 os.environ.update(DOOLY_HOME=HOME, DJANGO_SETTINGS_MODULE="dooly_web.settings")
+# The tests already keep every core busy, and idle BLAS threads spin.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 django.setup()
 
 
