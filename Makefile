@@ -16,8 +16,13 @@ run: install
 install: .venv/installed
 
 # A process for each core. A file stays in one, so that its fixtures are made once.
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
+
+check: lint
+	$(PYTEST) -m 'not slow' $(ARGS)
+
 test: lint .venv-sglang/installed
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # These are slow for their arithmetic, as test_vllm_* are for its import, so run on SQLite only.
 ARITHMETIC := latency/test_shipped_data selection/test_search validation/test_shipped \

@@ -18,6 +18,7 @@ from tests.serving import Server, chromium, environment
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 PREPARE = "import django; django.setup(); import dooly_web.command as c; c.prepare_database()"
+SLOW_FIXTURES = {"vllm", "browser", "prepared_home", "shipped_data"}
 
 # On import, because the conftest.py of a folder may load, and import models, before any hook runs.
 HOME = tempfile.mkdtemp(prefix="dooly-tests-")
@@ -28,6 +29,16 @@ os.environ.update(DOOLY_HOME=HOME, DJANGO_SETTINGS_MODULE="dooly_web.settings")
 # The tests already keep every core busy, and idle BLAS threads spin.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 django.setup()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Files of slow tests go first, so that no core is left with a long one at the end."""
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("slow")
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)
 
 
 def pytest_unconfigure():

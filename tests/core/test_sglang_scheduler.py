@@ -16,6 +16,8 @@ from tests.sglang_environment import in_sglang
 # the one pass that comes between the last step and the reset of new_token_ratio.
 SEEDS = [*range(32), 38, 49, 79, 86, 136, 206, 330, 498, 629, 862, 1253, 1482, 1826]
 
+pytestmark = pytest.mark.slow
+
 
 def overloaded_case():
     """Of real size, with a reply longer than the 4,096 tokens that admission plans for."""

@@ -38,6 +38,7 @@ def start(args, facts, gpu_bytes, gpus=1):
     return startup.start(args, ModelOnGpu(configuration, trace, gpu))
 
 
+@pytest.mark.slow
 def test_the_defaults_are_those_that_sglang_chooses():
     cases, ours = [], []
     for mib in (15360, 23034, 46068, 81559, 143771, 183359):

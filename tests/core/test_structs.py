@@ -34,6 +34,7 @@ def test_an_array_that_compiled_code_would_misread_is_refused(array):
         RequestQueue(array)
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing_and_loads_neither_django_nor_torch():
     code = """
 import sys
@@ -45,6 +46,7 @@ print(len(Cluster.run.stats.cache_misses), {"django", "torch"} & set(sys.modules
     assert python(code) == "0 set()"
 
 
+@pytest.mark.slow
 def test_the_cache_notices_a_change_in_the_file_of_a_callee_in_the_core_or_an_engine(tmp_path):
     """The compiled function is in a third file, and meets the engine only as an argument."""
     core = shutil.copytree(ROOT / "simulation/core", tmp_path / "simulation/core")
@@ -78,6 +80,7 @@ print(*Caller().ask(listed([Policy()])))
     assert python(code, tmp_path, PYTHONPATH=str(ROOT)) == "42 20"
 
 
+@pytest.mark.slow
 def test_no_array_is_read_or_written_out_of_bounds(tmp_path):
     code = """
 from simulation.core.simulator import ROUTERS, simulate

@@ -157,6 +157,7 @@ def test_a_step_beyond_the_sweeps_is_an_estimate_and_nonsense_is_refused(dooly, 
         StepModel(path, "acme/tiny", "H100-SXM", dtype="float16")
 
 
+@pytest.mark.slow
 def test_the_step_model_imports_no_django(dooly, path):
     dooly("export", path)
     script = (

@@ -210,6 +210,7 @@ def test_every_real_config_passes_the_first_check(shared):
     assert all(checkpoints.read_file("config", path)["model_type"] for path in paths)
 
 
+@pytest.mark.slow
 def test_a_trace_ends_with_the_process_that_started_it_and_is_not_called_failed():
     script = """
 import atexit, sys, threading, time

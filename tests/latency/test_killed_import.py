@@ -31,6 +31,8 @@ main()
 """
 TABLES = ("latency_run", "latency_signature", "latency_sweep", "latency_measurement")
 
+pytestmark = pytest.mark.slow
+
 
 def dooly(home, *words):
     done = subprocess.run([*DOOLY, *words], env=environment(home), capture_output=True, text=True)

@@ -17,6 +17,8 @@ from profiling.probe.sweeps.collective_bench import CollectiveBench
 from profiling.probe.turns import Turns
 from tests.probe.test_command import probe, write
 
+pytestmark = pytest.mark.slow
+
 
 def task(op, world_size=2, width=64, dtype="bfloat16", **more):
     axis = "requests" if op == "all_gather" else "tokens"

@@ -18,6 +18,8 @@ WITHOUT_DJANGO = (
     "runpy.run_module('profiling.probe', run_name='__main__')"
 )
 
+pytestmark = pytest.mark.slow
+
 
 def probe(*words):
     command = [sys.executable, "-c", WITHOUT_DJANGO, *map(str, words)]

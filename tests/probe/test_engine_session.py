@@ -8,6 +8,8 @@ import pytest
 from profiling.costs import formats
 from profiling.probe.serving import host_points
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):

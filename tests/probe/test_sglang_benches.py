@@ -5,6 +5,8 @@ import pytest
 from profiling.costs import formats
 from tests.sglang_environment import in_sglang
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def seen():

@@ -7,6 +7,8 @@ from simulation.validation.formats import RecordingFile
 from tests.probe.sglang_engine_run import EVENT_MS, LAUNCH_S, PHASES
 from tests.sglang_environment import sglang_python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):

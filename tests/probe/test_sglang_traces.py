@@ -14,6 +14,8 @@ GEMMA = {**QWEN3, "architectures": ["Gemma2ForCausalLM"], "model_type": "gemma2"
 GEMMA |= {"hidden_act": "gelu_pytorch_tanh", "sliding_window": 128}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 
+pytestmark = pytest.mark.slow
+
 
 def catalog(name):
     with lzma.open(shipped.DATA / name, "rt") as lines:

@@ -43,6 +43,7 @@ def test_another_release_is_refused_unless_it_is_the_one_on_trial(install, monke
         VERSIONS.installed(measuring=True)
 
 
+@pytest.mark.slow
 def test_vllm_imported_before_the_set_up_is_refused():
     script = "import vllm; from profiling.probe.engines.vllm.environment import prepare; prepare()"
     command = ["env", "CUDA_VISIBLE_DEVICES=", sys.executable, "-c", script]

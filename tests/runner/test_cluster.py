@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psycopg
+import pytest
 
 from tests.services import Redis, postgres, until
 from tests.serving import DOOLY, Server, environment
@@ -21,6 +22,8 @@ CPU = {
 }
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = {"only": ["linear"], "limits": {"tokens": 32, "requests": 4}}
+
+pytestmark = pytest.mark.slow
 
 
 @contextmanager

@@ -28,6 +28,8 @@ case $1 in
 esac
 """
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def gpus(tmp_path, monkeypatch, settings):

@@ -108,6 +108,7 @@ def test_axes_left_out_take_measured_gpus_every_backend_and_traced_sizes():
     assert [len({config[name] for config in configs}) for name in names] == [1, 3, 2]
 
 
+@pytest.mark.slow
 def test_vllm_parses_every_launch_command_to_the_config_that_was_simulated():
     odd = "acme/it's $(odd)"
     for size in (1, 2):

@@ -3,12 +3,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from profiling.costs.stores import BundleStore
 from simulation.planning.answer import answer
 from simulation.planning.search import Search
 from simulation.planning.spec import SelectionSpec
 
 ROOT = Path(__file__).parents[2]
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_manuals_example_searches_without_django():

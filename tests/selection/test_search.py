@@ -99,6 +99,7 @@ def value(run, name):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_the_search_finds_what_brute_force_finds(large, seed):
     rng = random.Random(seed)
     axes, workload = random_space(rng), random_traffic(rng)

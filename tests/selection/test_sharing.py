@@ -60,6 +60,7 @@ def test_cancelling_withdraws_the_shares(run, monkeypatch):
     assert run() is None and worker.join(str(Selection.objects.get().id)) == 0
 
 
+@pytest.mark.slow
 def test_a_worker_process_joins_a_servers_search_through_redis(home):
     axes = space(model=[LLAMA], replicas=[*range(1, 9)], engine_args={"max_num_seqs": [64, 256]})
     given = body(space=axes, workload={"synthetic": {"preset": "chat", "num_requests": 6000}})

@@ -20,6 +20,8 @@ DOCS = Path(__file__).parents[2] / "docs"
 ASKED = ("arrival_s", "input_tokens", "output_tokens", "prefix_id", "prefix_tokens")
 TIE = 1.02  # Reruns of one recording differ by about this much.
 
+pytestmark = pytest.mark.slow
+
 
 def finished(server, given):
     status, answer = server.call(SELECTIONS, given)

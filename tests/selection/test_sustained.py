@@ -28,6 +28,7 @@ def holds(config, workload, slo):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_the_safe_choice_holds_on_other_seeds_and_wastes_little(seed):
     rng = random.Random(seed)
     axes = space(replicas=None, router=[ROUTERS[seed % 3]])

@@ -21,6 +21,8 @@ from tests.sglang_environment import in_sglang
 
 GEMMA = "google/gemma-3-27b-it"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def answered(db):

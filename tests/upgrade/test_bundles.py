@@ -16,6 +16,8 @@ from simulation.step_model import StepModel
 from tests.upgrade import left_by
 from tests.upgrade.make_home import H100, OWN_GPU, OWN_MODEL, STEP
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["f31363f", "643bf59", "0d55fc3"])
 def left(request):

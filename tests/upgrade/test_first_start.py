@@ -11,6 +11,8 @@ from dooly_web.migrating import migrate
 from simulation.management.commands.serve import Command
 from tests.serving import environment
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_next_start_completes_whatever_a_kill_left(tmp_path):
     command = [sys.executable, "-m", "tests.upgrade.killed_starts", "25"]

@@ -17,6 +17,8 @@ from tests.upgrade import left_by
 from tests.upgrade.make_home import H100, LLAMA, LONG_PROMPTS, OWN_GPU, OWN_MODEL
 from tests.web.bodies import COMPARISONS, SIMULATIONS, comparison, config, simulation, synthetic
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=["643bf59", "0d55fc3"])
 def left(request):

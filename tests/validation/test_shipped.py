@@ -11,7 +11,7 @@ from profiling.latency import shipped
 from simulation.bands import METRICS, stored_calibration
 from simulation.validation.views import stored_accuracy
 
-pytestmark = pytest.mark.django_db
+pytestmark = [pytest.mark.django_db, pytest.mark.slow]
 
 STALE = "The stored figures are stale. Run `make accuracy`."
 

@@ -11,6 +11,8 @@ from profiling.latency import shipped
 
 RECORDING = Path(__file__).parent / "data" / "h100-llama-3.1-8b-timed-steps.json.xz"
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_parts_add_up_to_a_decode_step_and_to_a_prefill_step(db):
     shipped.load()

@@ -137,6 +137,7 @@ def test_another_engine_version_is_refused():
         resolve(Config(**bodies.config(engine_version="0.1")))
 
 
+@pytest.mark.slow
 def test_vllm_reads_the_launch_command_as_it_was_meant():
     fixtures.add_model("acme/it's $(odd)")
     given = {
@@ -156,6 +157,7 @@ def test_vllm_reads_the_launch_command_as_it_was_meant():
     assert (parsed["attention_backend"], parsed["max_model_len"]) == ("FLASH_ATTN", 8192)
 
 
+@pytest.mark.slow
 def test_the_cache_of_every_recording_is_predicted_within_five_percent(shared, server):
     paths = sorted((shared / "measured").glob("*.json.xz"))
     assert paths

@@ -140,6 +140,7 @@ def test_a_result_is_stale_only_when_what_it_rests_on_has_changed(api):
     assert changed() == [True, True]
 
 
+@pytest.mark.slow
 def test_sglang_reads_the_launch_command_as_it_was_meant():
     name = "acme/it's $(odd)"
     fixtures.add_model(name, size=2, **SGLANG)

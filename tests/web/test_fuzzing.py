@@ -5,12 +5,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.serving import DOOLY, Server, environment
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance"
 CHECKS += ",response_schema_conformance"
 # For a longer run: FUZZ="--phases=coverage,fuzzing,stateful --max-examples=100 --seed=2"
 OPTIONS = os.environ.get("FUZZ", "--phases=fuzzing --max-examples=12 --seed=1").split()
+
+pytestmark = pytest.mark.slow
 
 
 def test_schemathesis_finds_no_server_error_and_no_answer_that_breaks_the_schema(home):

@@ -18,6 +18,8 @@ from tests.web.bodies import SIMULATIONS
 ROOT = Path(__file__).parents[2]
 PRODUCTION = {"DOOLY_ALLOWED_HOSTS": "dooly.example", "DOOLY_HTTPS": "1"}
 
+pytestmark = pytest.mark.slow
+
 
 def llama(num_requests):
     config = {"model": "meta-llama/Meta-Llama-3.1-8B", "gpu": "H100-SXM"}

@@ -13,6 +13,8 @@ from tests.serving import Server
 ROOT = Path(__file__).parents[2]
 NOT_SOURCE = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
 
+pytestmark = pytest.mark.slow
+
 
 def uv(*words):
     env = os.environ | {"UV_SYSTEM_CERTS": "1"}

@@ -88,6 +88,7 @@ def test_a_seed_fixes_what_it_generates(stand_in):
 
 
 @pytest.mark.parametrize("name", ["azure-2023-conv.csv", "azure-2023-code.csv"])
+@pytest.mark.slow
 def test_it_predicts_within_a_tenth_of_an_azure_trace(shared, name):
     def figures(traffic):
         config = Config(model="meta-llama/Meta-Llama-3.1-8B", gpu="H100-SXM")
