@@ -66,6 +66,11 @@ def time_pages(server: Server) -> None:
             page.wait_for_function(SHOWS, arg=f"about {mean} tokens in")
             page.wait_for_function(ALL_DRAWN)
 
+        def open_first() -> None:
+            page.goto("/")
+            page.wait_for_function(SHOWS, arg="tokens in")
+
+        report("Opening the first page, until its results show", open_first)
         report("Opening four configurations of 100,000 requests, charts drawn", open_large, 5)
         page.goto(small["url"])
         presets = itertools.cycle([("chat", "1,100"), ("code", "2,000")])
