@@ -72,9 +72,12 @@ class SignatureFields(Record):
         if self.axis != "batch":
             return self
         _check_kind(self.op)
-        for name in (*self.layer.dims, "window"):
+        optional = (
+            name for name in ("window", "chunk", "head_size_v") if self.dims.get(name) is not None
+        )
+        for name in (*self.layer.dims, *optional):
             size = self.dims.get(name)
-            if not (type(size) is int and 0 < size < 2**31 or name == "window" and size is None):
+            if not (type(size) is int and 0 < size < 2**31):
                 raise ValueError(f"dims.{name} must be a whole number above 0")
         return self
 
@@ -101,6 +104,7 @@ class Work(Record):
     flops_per_unit: Amount = 0
     bytes_per_unit: Amount = 0
     bytes_fixed: Amount = 0
+    bytes_shared: Amount = 0  # Those of bytes_fixed that belong to shared experts.
 
 
 class Subject(Record):
@@ -145,12 +149,22 @@ class KvLayers(Record):
     window: Count | None = None
     bytes_per_request: Length = 0
     kind: Annotated[str, AfterValidator(_check_kind)] = ATTENTION
+    chunk: Count | None = None
 
     @model_validator(mode="after")
     def _keeps_something(self) -> Self:
         if not self.elements_per_token + self.bytes_per_request:
             raise ValueError("elements_per_token or bytes_per_request must be above 0")
         return self
+
+
+class Defaults(Record):
+    """What an engine chooses otherwise for this model than for most."""
+
+    kv_cache_dtype: Literal["fp8"] | None = None
+    enable_prefix_caching: bool | None = None
+    max_cudagraph_capture_size: Count | None = None
+    mamba_chunk_size: Count | None = None  # If its prefix cache keeps a state for every block.
 
 
 class TraceRecord(Record, extra="allow"):
@@ -168,6 +182,7 @@ class TraceRecord(Record, extra="allow"):
     model_runner: Name
     memory: Memory
     kv_layers: list[KvLayers]
+    defaults: Defaults = Defaults()
     operations: list[Operation] = Field(min_length=1)
 
     @property

@@ -5,29 +5,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from profiling.costs.errors import BadData, Question
+from profiling.costs.weight_formats import FORMATS, PLAIN
 
 Config = dict[str, Any]
 
 # The answers to "how are its weights stored?"
-WEIGHT_FORMATS: Mapping[str, str] = {
-    "bf16": "16-bit",
-    "fp8_block": "FP8 in 128 × 128 blocks",
-    "fp8": "FP8 with a scale per tensor",
-    "fp8_channel": "FP8 with a scale per channel",
-    "nvfp4": "NVFP4",
-    "mxfp4": "MXFP4",
-    "awq": "AWQ",
-    "gptq": "GPTQ",
-    "other": "another quantized format",
+WEIGHT_FORMATS: Mapping[str, str] = {name: each.title for name, each in FORMATS.items()} | {
+    "other": "another quantized format"
 }
-_BLOCK_FP8 = {
-    "quant_method": "fp8",
-    "activation_scheme": "dynamic",
-    "fmt": "e4m3",
-    "weight_block_size": [128, 128],
-}
-_MODELLED = "It models 16-bit weights, and FP8 in blocks, as in Qwen's FP8 checkpoints."
+_METHODS = (
+    "fp8", "fbgemm_fp8", "modelopt", "modelopt_fp4", "mxfp4", "awq", "gptq", "compressed-tensors",
+)  # fmt: skip
+_MODELLED = "It models 16-bit weights, FP8, NVFP4, MXFP4, and 4-bit AWQ and GPTQ."
 
+_LATER_EXPERT = re.compile(r"\.experts\.[1-9]\d*\.")
 _NAMES_A_FORMAT = re.compile(
     r"(nv|mx)?fp[468](?!\d)|float[468](?!\d)|e4m3|e5m2|e2m1|gptq|gguf|smoothquant"
     r"|auto.?round|(?<![a-z])(awq|u?int[1-8]"
@@ -68,11 +59,31 @@ def merged(config: Config, hf_quant_config: Config | None) -> Config:
     return config
 
 
+def as_loaded(config: Config) -> Config:
+    """With any of ModelOpt's layouts in its latest. An engine takes some others for 16-bit."""
+    described = config.get("quantization_config")
+    if not isinstance(described, dict) or not _algorithm(described):
+        return config
+    flat = {"quant_method": "modelopt"} | described | (described.get("quantization") or {})
+    if "exclude_modules" in flat:
+        flat["ignore"] = flat.pop("exclude_modules")
+    if isinstance(layers := flat.get("quantized_layers"), dict):
+        # Tens of thousands may be listed, and a layer's experts all take its first one's format.
+        flat["quantized_layers"] = {k: v for k, v in layers.items() if not _LATER_EXPERT.search(k)}
+    kept = {key: value for key, value in flat.items() if key not in ("producer", "quantization")}
+    return config | {"quantization_config": kept}
+
+
+def _algorithm(described: Config) -> Any:
+    inner = described.get("quantization") or described
+    return isinstance(inner, dict) and inner.get("quant_algo")
+
+
 def answered(config: Config, weight_format: str) -> Config:
     """The config of a checkpoint whose files name no format, once the user has."""
-    if weight_format == "fp8_block":
-        config = merged(config, None if is_named_in(config) else _BLOCK_FP8)
-        if _described(config) == _BLOCK_FP8:
+    if weight_format in FORMATS and (usual := FORMATS[weight_format].described):
+        config = merged(config, None if is_named_in(config) else usual)
+        if _described(config) == usual:
             return config
     if weight_format and is_named_in(config):
         raise BadData(f"Its files say that it has {_in_words(config)}. Leave weight_format out.")
@@ -100,24 +111,18 @@ def refusal(name: str, config: Config, weight_format: str) -> str:
             "with its hf_quant_config.json or its weight_format."
         )
     if is_named_in(config):
-        stored = "" if _is_block_fp8(_described(config)) else _in_words(config)
+        stored = "" if _may_be_modelled(_described(config)) else _in_words(config)
     else:
-        is_plain = weight_format in ("", "bf16")
-        stored = (
-            "" if is_plain else f"weights in {WEIGHT_FORMATS.get(weight_format, weight_format)}"
-        )
+        stored = "" if weight_format in ("", PLAIN) else f"weights in {WEIGHT_FORMATS['other']}"
     return stored and f"{name} has {stored}, which Dooly does not model yet. {_MODELLED}"
 
 
-def _is_block_fp8(described: Any) -> bool:
-    """vLLM takes a ModelOpt file's `quant_algo` over any `quant_method`."""
-    return (
-        isinstance(described, dict)
-        and str(described.get("quant_method")).lower() == "fp8"
-        and bool(described.get("weight_block_size"))
-        and described.get("activation_scheme") != "static"
-        and not described.get("quantization")
-    )
+def _may_be_modelled(described: Any) -> bool:
+    """Tracing has the last word, since a method can stand for several formats."""
+    if not isinstance(described, dict):
+        return False
+    method = str(described.get("quant_method")).lower().replace("_tensors", "-tensors")
+    return bool(_algorithm(described)) or method in _METHODS and described.get("bits", 4) == 4
 
 
 def _in_words(config: Config) -> str:
@@ -133,7 +138,8 @@ def _in_words(config: Config) -> str:
         unit = "block" if given.get("weight_block_size") else "tensor"
         weights = f"per-{unit} FP8 weights with {scales} activation scales"
     else:
-        weights = f"{WEIGHT_FORMATS.get(method, method) or 'quantized'} weights"
+        bits = f"{given['bits']}-bit " if isinstance(given.get("bits"), int) else ""
+        weights = f"{bits}{WEIGHT_FORMATS.get(method, method) or 'quantized'} weights"
     cache = given.get("kv_cache_quant_algo") or given.get("kv_cache_scheme")
     if isinstance(cache, dict):
         cache = f"{'FP' if cache.get('type') == 'float' else 'INT'}{cache.get('num_bits', 8)}"

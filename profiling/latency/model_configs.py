@@ -15,7 +15,7 @@ from profiling.latency.models import ServedModel
 _NAME = re.compile(r"\w[\w.\-]*(/\w[\w.\-]*)?", re.ASCII)
 _COSMETIC = {
     "_name_or_path", "auto_map", "bos_token_id", "eos_token_id", "initializer_range",
-    "pad_token_id", "transformers_version", "use_cache",
+    "pad_token_id", "task_specific_params", "transformers_version", "use_cache",
 }  # fmt: skip
 
 
@@ -98,7 +98,9 @@ def _set_checkpoint(model: ServedModel, alone: Json, config: Json, weight_format
 
 def _shape(config: dict[str, Any]) -> dict[str, Any]:
     """A config without the keys that change no operation."""
-    shape = {key: value for key, value in config.items() if key not in _COSMETIC}
+    shape = {
+        key: value for key, value in quantization.as_loaded(config).items() if key not in _COSMETIC
+    }
     shape["dtype"] = shape.get("dtype") or shape.get("torch_dtype")
     shape.pop("torch_dtype", None)
     return shape

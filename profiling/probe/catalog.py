@@ -7,34 +7,53 @@ import argparse
 import json
 import lzma
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from profiling.costs import quantization
 from profiling.costs.configuration import SETTINGS
+from profiling.costs.gpu_catalog import GPUS
 from profiling.probe import Json, engines
 from profiling.probe.errors import describe_error
 
-_LARGE_BYTES = 50 * 2**30  # a model this large is also traced for 2, 4 and 8 GPUs
+SIZES = (1, 2, 4, 8)
+_LARGEST_GPU_BYTES = max(gpu["memory_bytes"] for gpu in GPUS.values())
 _NOT_ARCHITECTURE = {"_name_or_path", "auto_map", "transformers_version", "task_specific_params"}
+_BESIDE = "_hf_quant_config.json"
 
 
 def entry(name: str, config: Json, engine: str = engines.DEFAULT) -> Json:
+    """With each tensor-parallel size at which its weights would fit a GPU in some format."""
     trace_model = engines.Adapter(engine).trace
-    config = {key: value for key, value in config.items() if key not in _NOT_ARCHITECTURE}
+    config = {k: v for k, v in quantization.as_loaded(config).items() if k not in _NOT_ARCHITECTURE}
     try:
-        traces = [trace_model(config)]
+        first = trace_model(config)
     except Exception as error:
         return {"name": name, "config": config, "error": describe_error(error)}
-    is_large = traces[0]["memory"]["weight_bytes"] > _LARGE_BYTES
-    sizes = (2, 4, 8) if is_large else (2,)
-    variants: list[Json] = [{"tensor_parallel_size": n} for n in sizes]
-    if SETTINGS["enforce_eager"].is_of(engine):
-        variants.append({"enforce_eager": True})
-    for variant in variants:
+    whole_bytes, refusals = first["memory"]["weight_bytes"], {}
+    least_bytes = whole_bytes / (2 if quantization.is_named_in(config) else 4)
+    sizes = [n for n in SIZES[1:] if least_bytes / n < _LARGEST_GPU_BYTES]
+    variants: list[tuple[str, Any]] = [("tensor_parallel_size", n) for n in sizes]
+    if SETTINGS["enforce_eager"].is_of(engine) and whole_bytes < _LARGEST_GPU_BYTES:
+        variants.append(("enforce_eager", True))
+    traces = [first]
+    for setting, value in variants:
         try:
-            traces.append(trace_model(config, **variant))
+            traces.append(trace_model(config, **{setting: value}))
         except Exception as error:
-            print(f"{name} with {variant}: {describe_error(error)}", file=sys.stderr)
-    return {"name": name, "config": config, "traces": traces}
+            refusals[f"{setting}={json.dumps(value)}"] = describe_error(error)
+    return {"name": name, "config": config, "traces": traces, "refusals": refusals}
+
+
+def _checkpoints(folder: Path) -> Iterator[tuple[str, Json]]:
+    for path in sorted(folder.glob("*.json")):
+        if not path.name.endswith(_BESIDE):
+            stem = path.stem.removesuffix("_config")
+            beside = path.with_name(stem + _BESIDE)
+            weights = json.loads(beside.read_bytes()) if beside.exists() else None
+            config = quantization.merged(json.loads(path.read_bytes()), weights)
+            yield stem.replace("--", "/"), config
 
 
 def main() -> None:
@@ -45,10 +64,9 @@ def main() -> None:
     options = parser.parse_args()
     engines.Adapter(options.engine).prepare()
     with lzma.open(options.out, "wt") as out:
-        for path in sorted(options.folder.glob("*.json")):
-            name, config = path.stem.replace("--", "/"), json.loads(path.read_bytes())
+        for name, config in _checkpoints(options.folder):
             line = entry(name, config, options.engine)
-            print(line["name"], line.get("error", "traced"), file=sys.stderr)
+            print(name, line.get("error") or line["refusals"] or "traced", file=sys.stderr)
             print(json.dumps(line, separators=(",", ":")), file=out)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from profiling.costs.quantization import as_loaded
 from profiling.probe import Json
 
 SMALL_VOCABULARY = 8192
@@ -17,7 +18,7 @@ _NARROW_KV_HEADS = 2
 def model_folder(config: Json) -> Iterator[str]:
     """A folder with only this config. `auto_map` goes, so that no remote code is ever asked for."""
     with tempfile.TemporaryDirectory() as folder:
-        kept = {key: value for key, value in config.items() if key != "auto_map"}
+        kept = {key: value for key, value in as_loaded(config).items() if key != "auto_map"}
         Path(folder, "config.json").write_text(json.dumps(kept))
         yield folder
 

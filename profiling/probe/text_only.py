@@ -9,6 +9,7 @@ _TEXT_ARCHITECTURE = re.compile(r"(ForCausalLM|LMHeadModel)$")
 _OTHER_MEDIA = re.compile(r"VL|OCR|Omni|Ovis|Molmo|Moondream|Kimia|(\dV|MM)For")
 # The model types whose image tokens attend in both directions.
 _PREFIX_LMS = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "umm")
+_OF_GLOBAL_LAYERS = ("global_head_dim", "num_global_key_value_heads")
 
 
 def may_be_multimodal(architecture: str, config: Json) -> bool:
@@ -25,7 +26,11 @@ def engine_args(config: Json) -> Json:
     overrides: Json = {}
     if config.get("is_mm_prefix_lm", config.get("model_type") in _PREFIX_LMS):
         overrides["is_mm_prefix_lm"] = False
-    causal = {"use_bidirectional_attention": None}
-    if (config.get("text_config") or config).get("use_bidirectional_attention") == "vision":
-        overrides |= {"text_config": causal} if config.get("text_config") else causal
+    text, own = config.get("text_config") or config, {}
+    if text.get("use_bidirectional_attention") == "vision":
+        own["use_bidirectional_attention"] = None
+    # Later Transformers move Gemma 4's second head size to where vLLM 0.26 cannot read it.
+    if sizes := {name: text[name] for name in _OF_GLOBAL_LAYERS if text.get(name)}:
+        own |= {"per_layer_config": None} | sizes
+    overrides |= {"text_config": own} if own and text is not config else own
     return {"language_model_only": True} | ({"hf_overrides": overrides} if overrides else {})

@@ -34,6 +34,8 @@ def engine_operations(facts: Json, model_operations: list[Json]) -> list[Json]:
     cache: Json = {"hybrid_cache": True} if len(facts["kv_layers"]) > 1 else {}
     if others := {each.get("kind", ATTENTION) for each in facts["kv_layers"]} - {ATTENTION}:
         cache["layer_kinds"] = sorted(others)  # Their caches are kept by other code.
+    if any(each.get("chunk") for each in facts["kv_layers"]):
+        cache["chunked_attention"] = True
     return [
         operation(
             "sampler",

@@ -25,6 +25,8 @@ _GATHERS = {
     "fused_vocab_parallel_embedding": 1,
     "apply_rope_inplace": 2,
     "rotary_embedding_with_key": 4,
+    "fused_qk_rmsnorm_rope_gate": 4,
+    "fused_indexer_q_rope_quant": 2,
 }
 _LARGEST_INDEX = 4096
 

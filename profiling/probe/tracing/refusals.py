@@ -26,3 +26,13 @@ def reading_config(engine: str) -> Iterator[None]:
         reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
         reason = _NO_HELP.split(reason.removeprefix("Value error, "))[0]
         raise ProbeError(f"{engine} cannot load it. {reason}") from None
+
+
+@contextmanager
+def failing(what: str) -> Iterator[None]:
+    """Say what failed, and then the first line of the engine's reason, which is for experts."""
+    try:
+        yield
+    except (AssertionError, AttributeError, RuntimeError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise ProbeError(f"{what}{reason and ': '}{reason}.") from error

@@ -79,10 +79,10 @@ def _climb(node: Node, reason: str) -> ModuleCall:
     raise not_modelled(f"an operation that cannot be timed alone ({node.op}{place}: {reason})")
 
 
-def _stateful_calls(graph: Graph, is_collective: Callable[[Node], bool]) -> set[ModuleCall]:
+def _stateful_calls(graph: Graph, is_apart: Callable[[Node], bool]) -> set[ModuleCall]:
     calls: set[ModuleCall] = set()
     for node in graph.nodes:
-        if is_collective(node) or not calls.isdisjoint(node.calls()):
+        if is_apart(node) or not calls.isdisjoint(node.calls()):
             continue
         if reason := _fails_alone(node, graph):
             calls.add(_climb(node, reason))
@@ -104,9 +104,16 @@ def _fuse(nodes: list[Node], last_read: dict[Value, int], end: int) -> Iterator[
         yield Unit("fused", [node for node in nodes if node in kept], outputs)
 
 
-def resolve(graph: Graph, is_collective: Callable[[Node], bool] = lambda _: False) -> list[Unit]:
-    """Return the units in order. Every operation that does work is in exactly one."""
-    stateful = _stateful_calls(graph, is_collective)
+def resolve(
+    graph: Graph,
+    is_collective: Callable[[Node], bool] = lambda _: False,
+    stands_alone: Callable[[Node], bool] = lambda _: False,
+) -> list[Unit]:
+    """Return the units in order. Every operation that does work is in exactly one.
+
+    An operator that `stands_alone` keeps state, which its bench knows how to give it.
+    """
+    stateful = _stateful_calls(graph, lambda node: is_collective(node) or stands_alone(node))
     last_read = {value.base: at for at, node in enumerate(graph.nodes) for value in node.inputs}
     last_read.update((value.base, len(graph.nodes)) for value in graph.results)
 

@@ -6,12 +6,14 @@ epsilon) and the length of a table that is only indexed are left out too.
 
 import hashlib
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from profiling.costs.layers import ATTENTION
 from profiling.probe import Json
 from profiling.probe.tracing import program
 from profiling.probe.tracing.graph import ModuleCall, Value
@@ -21,6 +23,7 @@ from profiling.probe.tracing.resolver import Unit
 ModuleName = Callable[[torch.nn.Module], str | None]
 
 NO_WORK = {"flops_per_unit": 0, "bytes_per_unit": 0, "bytes_fixed": 0}
+OF_A_PAGED_CACHE = ("attention_backend", "kv_cache_dtype", "block_size")
 
 
 def operation(
@@ -68,7 +71,7 @@ def _work(unit: Unit, written: program.Program) -> Json:
     moved = inputs + unit.outputs
     fixed = sum(value.num_bytes(both(0)) for value in moved)
     matrices = [spec["shape"] for spec in specs if spec["weight"] and len(spec["shape"]) == 2]
-    is_product = unit.kind == "operator" and "mm" in unit.nodes[0].name
+    is_product = unit.kind == "operator" and re.search("mm|_proj$", unit.nodes[0].name)
     flops = max((2 * rows * columns for rows, columns in matrices), default=0)
     return {
         "flops_per_unit": flops if is_product else 0,
@@ -134,19 +137,26 @@ def sign_module(unit: Unit) -> Json:
     return operation(type(module).__name__, axis_of(unit), dims, attrs, stage=stage, recipe=recipe)
 
 
+def sign_cached(
+    kind: str, dims: Json, recipe: Json, varies_with: Sequence[str] = (), **attrs: Any
+) -> Json:
+    """Sign a layer of one of the kinds in `costs.layers`."""
+    return operation(
+        kind,
+        "batch",
+        dims,
+        {"dtype": recipe["inputs"][0]["dtype"], **attrs},
+        stage="body",
+        recipe={**recipe, "kind": "attention"},
+        varies_with=list(varies_with),
+    )
+
+
 def sign_attention(
     dims: Json, recipe: Json, soft_cap: bool, sinks: bool = False, alibi: bool = False
 ) -> Json:
-    dtype = recipe["inputs"][0]["dtype"]
-    return operation(
-        "attention",
-        "batch",
-        dims,
-        {"dtype": dtype, "soft_cap": soft_cap, "sinks": sinks, "alibi": alibi},
-        stage="body",
-        recipe={**recipe, "kind": "attention"},
-        varies_with=["attention_backend", "kv_cache_dtype", "block_size"],
-    )
+    attrs = {"soft_cap": soft_cap, "sinks": sinks, "alibi": alibi}
+    return sign_cached(ATTENTION, dims, recipe, OF_A_PAGED_CACHE, **attrs)
 
 
 def sign_collective(unit: Unit, world_size: int, op: str, sent: Value) -> Json:

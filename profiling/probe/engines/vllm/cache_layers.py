@@ -1,55 +1,77 @@
-"""What a model's layers keep in the KV cache. vLLM 0.35 describes this otherwise than 0.26."""
+"""What a model's layers keep in the KV cache, and what that changes in vLLM's defaults."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 from vllm.config import VllmConfig
-from vllm.v1.worker.gpu import attn_utils
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
+from profiling.costs import layers as kinds
+from profiling.costs.layers import Cache
 from profiling.probe import Json
-from profiling.probe.engines.vllm.environment import is_since
 from profiling.probe.errors import not_modelled
 from profiling.probe.tracing import refusals
 
-Layer = tuple[Any, int | None]  # the layout of its pages, and its window
-
-# By a part of the name of vLLM's class for such a cache.
+_RECURRENT = {"MambaMixer2": kinds.MAMBA2, "QwenGatedDeltaNetAttention": kinds.GATED_DELTA_NET}
+# By a part of the name of vLLM's class for such a layer.
 _REFUSED = {
-    "MLA": refusals.MLA,
-    "Mamba": refusals.RECURRENT,
-    "ChunkedLocal": refusals.CHUNKED,
-    "CrossAttention": refusals.CROSS_ATTENTION,
+    "Cross": refusals.CROSS_ATTENTION,
+    "Kimi": "Kimi Delta Attention",
+    "MambaMixer": "Mamba-1 layers",
 }
 
 
-def _require(kind: type, *supported: str) -> None:
-    if (name := kind.__name__) not in supported:
-        known = (words for part, words in _REFUSED.items() if part in name)
-        raise not_modelled(next(known, f"a special kind of KV cache (vLLM's {name})"))
+def chunk_of(layer: Any) -> int | None:
+    return layer.attention_chunk_size if type(layer).__name__ == "ChunkedLocalAttention" else None
 
 
-def _by_spec(settings: VllmConfig) -> Iterator[Layer]:
-    for spec in attn_utils.get_kv_cache_spec(settings).values():
-        _require(type(spec), "FullAttentionSpec", "SlidingWindowSpec")
-        yield spec, spec.sliding_window
+def state_bytes(layer: Any) -> int:
+    pairs = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in pairs)
 
 
-def _by_manager(settings: VllmConfig) -> Iterator[Layer]:
-    for layer in attn_utils.get_kv_cache_layer_configs(settings).values():
-        _require(type(layer.spec), "AttentionSpec")
-        _require(layer.manager_cls, "FullAttentionManager", "SlidingWindowManager")
-        slides = layer.manager_cls.__name__ == "SlidingWindowManager"
-        yield layer.spec, layer.manager_config.params.sliding_window if slides else None
+def _cache_of(layer: Any) -> Cache | None:
+    match name := type(layer).__name__:
+        case "Attention" | "ChunkedLocalAttention" if layer.attn_type == "decoder":
+            if layer.kv_sharing_target_layer_name:  # It reads another layer's.
+                return None
+            elements = layer.num_kv_heads * (layer.head_size + layer.head_size_v)
+            return Cache(elements, layer.sliding_window, chunk=chunk_of(layer))
+        case "MLAAttention":
+            return Cache(layer.head_size, kind=kinds.SPARSE_MLA if layer.use_sparse else kinds.MLA)
+        case "DeepseekV32IndexerCache":
+            return Cache(layer.head_dim, kind=kinds.INDEXER)
+    if name in _RECURRENT:
+        return Cache(0, bytes_per_request=state_bytes(layer), kind=_RECURRENT[name])
+    known = (words for part, words in _REFUSED.items() if part in name)
+    raise not_modelled(next(known, f"a special kind of KV cache (vLLM's {name})"))
 
 
 def kv_layers(settings: VllmConfig) -> list[Json]:
-    layers = _by_manager if is_since("0.35") else _by_spec
-    kinds = Counter(
-        (spec.page_size_bytes // spec.block_size // spec.dtype.itemsize, window)
-        for spec, window in layers(settings)
-    )
+    """In the order in which vLLM first meets each kind, which is that of its cache groups."""
+    layers = settings.compilation_config.static_forward_context.values()
+    caches = Counter(_cache_of(each) for each in layers if isinstance(each, AttentionLayerBase))
+    usual = Cache(-1, -1)._asdict()
     return [
-        {"count": count, "elements_per_token": elements, "window": window}
-        for (elements, window), count in kinds.items()
+        {"count": count} | {key: v for key, v in cache._asdict().items() if v != usual[key]}
+        for cache, count in caches.items()
+        if cache
     ]
+
+
+def own_defaults(settings: VllmConfig) -> Json:
+    """The settings that vLLM chooses otherwise for this model than for most."""
+    model, found = settings.model_config, {}
+    if (dtype := settings.cache_config.cache_dtype).startswith("fp8"):
+        found["kv_cache_dtype"] = "fp8"
+    elif dtype != "auto":
+        raise not_modelled(f"a KV cache in {dtype}")
+    if model.architecture == "GptOssForCausalLM":
+        found["max_cudagraph_capture_size"] = 1024
+    if not settings.cache_config.enable_prefix_caching:
+        found["enable_prefix_caching"] = False
+    if model.is_hybrid and model.supports_mamba_prefix_caching:
+        # With prefix caching it keeps the state after every block, and not only after a step.
+        found["mamba_chunk_size"] = model.get_mamba_chunk_size()
+    return found

@@ -12,10 +12,13 @@ from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
+from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker.workspace import init_workspace_manager
 
 from profiling.probe import Json, text_only
 from profiling.probe.configs import model_folder
@@ -64,6 +67,8 @@ def configured(config: Json, **engine_args: Any) -> Iterator[VllmConfig]:
         settings = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
         if is_since("0.35") and settings.compilation_config.use_breakable_cudagraph:
             raise not_modelled("CUDA graphs without the compiler in this release of vLLM")
+        if settings.cache_config.cache_dtype == "fp8_e4m3":  # Not every backend takes this name.
+            settings.cache_config.cache_dtype = "fp8"
         settings.compilation_config.mode = CompilationMode.NONE
         settings.kernel_config.ir_op_priority.set_default()
         vllm.ir.set_default_torch_wrap(False)
@@ -102,6 +107,7 @@ def _let_attention_run_on_meta() -> None:
 def without_weights(settings: VllmConfig) -> torch.nn.Module:
     _forget_rotary_tables()
     _let_attention_run_on_meta()
+    init_workspace_manager(META)
     from_transformers = settings.model_config.using_transformers_backend()
     if from_transformers:  # Its parameters are put on this device, whatever the default is.
         settings.device_config.device = META
@@ -109,12 +115,15 @@ def without_weights(settings: VllmConfig) -> torch.nn.Module:
     with (
         set_default_torch_dtype(settings.model_config.dtype),
         patch.object(BaseKVCacheMethod, "process_weights_after_loading", lambda *_: None),
+        patch.object(current_platform, "device_type", META.type),  # for buffers that name it
         META,
     ):
         model: torch.nn.Module = initialize_model(vllm_config=settings)
         quantized.trace_as_products(model)
         process_weights_after_loading(model, settings.model_config, META)
     for layer in model.modules():
+        if isinstance(layer, RotaryEmbeddingBase):  # Or only its first pass would convert it.
+            layer.cos_sin_cache = layer.cos_sin_cache.to(settings.model_config.dtype)
         if from_transformers and isinstance(layer, Attention):
             _call_through_hooks(layer)
     return model.eval()

@@ -1,48 +1,132 @@
-"""Block-FP8 linear layers, whose kernel vLLM picks by the GPU and the layer's shape.
+"""Quantized layers, whose kernels vLLM picks by the GPU and the layer's shape.
 
-A trace names the product and no kernel, as it does for cuBLAS. The bench then builds vLLM's own
-layer on the GPU, so it times what a server would run there: on Hopper, DeepGEMM.
+A trace names the product and its format, and no kernel, as it does for cuBLAS. The bench then
+builds vLLM's own layer on the GPU, so it times what a server would run there.
 """
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig
-from vllm.model_executor.layers.linear import ReplicatedLinear
-from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
-from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
-from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.linear import LinearMethodBase
 
+from profiling.costs import weight_formats
+from profiling.costs.weight_formats import PLAIN, Weights
 from profiling.probe import Json
-from profiling.probe.engines.vllm.weights import fill_fp8
-from profiling.probe.sweeps import curves, timing
-from profiling.probe.sweeps.bench import CurveBench
+from profiling.probe.errors import not_modelled
 from profiling.probe.tracing import program, signing
-from profiling.probe.tracing.labels import both
 from profiling.probe.tracing.resolver import Unit
 
 
+def _fp8(method: Any) -> Weights:
+    if method.block_quant:
+        if list(method.weight_block_size) != [128, 128]:
+            raise not_modelled("FP8 weights in blocks other than 128 × 128")
+        return Weights("fp8_block")
+    is_static = method.quant_config.activation_scheme == "static"
+    return Weights("fp8", activations="" if is_static else "dynamic")
+
+
+def _compressed_fp8(weights: Any, is_static: bool) -> Weights:
+    name = {"tensor": "fp8", "channel": "fp8_channel", "block": "fp8_block"}[weights.strategy]
+    return Weights(name, activations="dynamic" if name == "fp8" and not is_static else "")
+
+
+def _integers(bits: int, group_size: int | None, is_symmetric: bool) -> Weights:
+    """AWQ and GPTQ run on the same kernels, the one with zero points and the other without."""
+    if bits != 4:
+        raise not_modelled(f"{bits}-bit integer weights")
+    return Weights("gptq" if is_symmetric else "awq", group_size or -1)
+
+
+def _nvfp4(in_16_bits: bool) -> Weights:
+    return Weights("nvfp4", activations="16-bit" * in_16_bits)
+
+
+def _packed(method: Any) -> Weights:
+    return _integers(method.num_bits, method.group_size, method.weight_quant.symmetric)
+
+
+def _by_config(is_symmetric: bool) -> Callable[[Any], Weights]:
+    return lambda m: _integers(m.quant_config.weight_bits, m.quant_config.group_size, is_symmetric)
+
+
+# By the class of vLLM's method or, for a compressed-tensors linear layer, of its scheme.
+_FORMATS: Mapping[str, Callable[[Any], Weights]] = {
+    "UnquantizedLinearMethod UnquantizedFusedMoEMethod": lambda _: Weights(),
+    "Fp8LinearMethod Fp8MoEMethod": _fp8,
+    "ModelOptFp8LinearMethod ModelOptFp8MoEMethod": lambda _: Weights("fp8"),
+    "ModelOptFp8PcPtLinearMethod FBGEMMFp8LinearMethod": lambda _: Weights("fp8_channel"),
+    "CompressedTensorsW8A8Fp8": lambda m: _compressed_fp8(m.weight_quant, m.is_static_input_scheme),
+    "CompressedTensorsW8A8Fp8MoEMethod": lambda m: _compressed_fp8(
+        m.weight_quant, m.static_input_scales
+    ),
+    "ModelOptNvFp4LinearMethod CompressedTensorsW4A4Nvfp4MoEMethod": lambda _: _nvfp4(False),
+    "ModelOptNvFp4W4A16LinearMethod": lambda _: _nvfp4(True),
+    "ModelOptNvFp4FusedMoE CompressedTensorsW4A4Fp4": lambda m: _nvfp4(m.use_a16),
+    "GptOssMxfp4MoEMethod Mxfp4MoEMethod CompressedTensorsW4A4Mxfp4 "
+    "CompressedTensorsW4A4Mxfp4MoEMethod": lambda _: Weights("mxfp4"),
+    "AutoAWQMarlinLinearMethod AutoAWQLinearMethod AutoAWQMoEMethod": _by_config(False),
+    "AutoGPTQLinearMethod AutoGPTQMoEMethod": _by_config(True),
+    "MoeWNA16Method": lambda m: _by_config(not m.quant_config.has_zp)(m),
+    "CompressedTensorsWNA16": lambda m: _integers(m.num_bits, m.group_size, m.symmetric),
+    "CompressedTensorsWNA16MoEMethod CompressedTensorsWNA16MarlinMoEMethod": _packed,
+}
+
+
+def weights_of(layer: Any) -> Weights:
+    """Of a linear layer or of routed experts."""
+    method = layer.quant_method
+    if isinstance(method, _Traced):
+        return method.weights
+    if type(method).__name__ == "CompressedTensorsLinearMethod":
+        method = layer.scheme
+    name = type(method).__name__
+    for names, read in _FORMATS.items():
+        if name in names.split():
+            return read(method)
+    raise not_modelled(f"weights in a special format (vLLM's {name})")
+
+
 @torch.library.custom_op("dooly::quantized_linear", mutates_args=(), device_types="cuda")
-def _product(x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+def _product(x: torch.Tensor, outputs: int, bias: bool, weights: str) -> torch.Tensor:
     raise NotImplementedError("it is only ever traced")
 
 
 @_product.register_fake
-def _result(x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    return x.new_empty(*x.shape[:-1], weight.shape[0])
+def _result(x: torch.Tensor, outputs: int, bias: bool, weights: str) -> torch.Tensor:
+    return x.new_empty(*x.shape[:-1], outputs)
 
 
 class _Traced:
+    def __init__(self, layer: Any) -> None:
+        self.weights = weights_of(layer)
+        self.shape = layer.output_size_per_partition, layer.input_size_per_partition
+
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
-        product = _product(x, layer.weight, layer.weight_scale_inv)
-        return product if bias is None else product + bias
+        return _product(x, self.shape[0], bias is not None, " ".join(map(str, self.weights)))
 
 
 def trace_as_products(model: torch.nn.Module) -> None:
+    """Their weights stay as a checkpoint has them, since repacking them takes a GPU."""
     for layer in model.modules():
         method = getattr(layer, "quant_method", None)
-        if isinstance(method, Fp8LinearMethod) and method.block_quant:
-            layer.quant_method = _Traced()
+        if not isinstance(method, LinearMethodBase | FusedMoEMethodBase):
+            continue
+        if weights_of(layer).format == PLAIN:
+            continue
+        if isinstance(method, LinearMethodBase):
+            layer.quant_method = _Traced(layer)
+        else:
+            method.process_weights_after_loading = lambda _: None
+
+
+def shapes_in(module: Any) -> list[list[int]]:
+    """Of its own weights, as they would be in 16 bits."""
+    if isinstance(method := getattr(module, "quant_method", None), _Traced):
+        return [list(method.shape)]
+    return [list(weight.shape) for weight in module.parameters(recurse=False)]
 
 
 def is_product(unit: Unit) -> bool:
@@ -50,54 +134,10 @@ def is_product(unit: Unit) -> bool:
 
 
 def sign(unit: Unit) -> Json:
-    x, weight, scales = unit.nodes[0].inputs
-    outputs, inputs = map(int, weight.shape)
-    work = {
-        "flops_per_unit": 2 * inputs * outputs,
-        "bytes_per_unit": (inputs + outputs) * x.dtype.itemsize,
-        "bytes_fixed": weight.num_bytes(both(0)) + scales.num_bytes(both(0)),
-    }
-    return signing.operation(
-        "quantized_linear",
-        signing.axis_of(unit),
-        {"in_features": inputs, "out_features": outputs},
-        {"dtype": program.torch_name(x.dtype), "weight_format": "fp8_block"},
-        stage=unit.nodes[0].stage,
-        recipe={"kind": "quantized_linear", "builds_kernels": True},
-        work=work,
-        varies_with=["load_format"],
-    )
-
-
-class QuantizedLinearBench(CurveBench):
-    warm_up_sizes = (8192, 1023, 1)
-
-    def __init__(self, task: Json, settings: VllmConfig) -> None:
-        super().__init__(task)
-        dims, self.dtype = task["signature"]["dims"], settings.model_config.dtype
-        self.shape = dims["in_features"], dims["out_features"]
-        copies = timing.copies_to_stay_cold(self.shape[0] * self.shape[1])
-        self.layers = [self._layer(settings) for _ in range(copies)]
-
-    def _layer(self, settings: VllmConfig) -> torch.nn.Module:
-        with set_default_torch_dtype(self.dtype), timing.device():
-            layer = ReplicatedLinear(*self.shape, bias=False, quant_config=settings.quant_config)
-            if self.task["signature"]["attrs"].get("load_format") == "dummy":
-                for weight in layer.parameters():
-                    initialize_single_dummy_weight(weight)
-            else:
-                fill_fp8(layer)
-            layer.quant_method.process_weights_after_loading(layer)
-        return layer
-
-    def call_at(self, size: int) -> timing.Call:
-        width, dtype = self.shape[0], program.torch_name(self.dtype)
-        spec = {"shape": [size, width], "stride": [width, 1], "dtype": dtype, "weight": False}
-        x = program.random_tensor(spec, {}, timing.device())
-        return lambda repeat: self.layers[repeat % len(self.layers)](x)
-
-    def warm_up(self) -> list[str]:
-        """DeepGEMM compiles a kernel for each tiling, and picks the tiling by the size."""
-        for size in curves.candidates(self.limit):
-            self.call_at(size)(0)
-        return super().warm_up()
+    node = unit.nodes[0]
+    x, outputs, bias, stored = node.args
+    name, group_size, activations = stored.split(" ")
+    weights, dtype = Weights(name, int(group_size), activations), program.torch_name(x.dtype)
+    entry = weight_formats.product(x.shape[-1], outputs, dtype, bias, weights)
+    entry["signature"]["axis"] = signing.axis_of(unit)
+    return entry | {"calls": 1, "stage": node.stage}
