@@ -10,6 +10,7 @@ from profiling.costs.configuration import SETTINGS, TRACE_SETTINGS, Configuratio
 from profiling.costs.coverage import availability, with_default_backend
 from profiling.costs.engines import ENGINES, VLLM, engine_named
 from profiling.costs.errors import CannotAnswer, TraceNeeded
+from profiling.costs.names import twins
 from profiling.latency.models import Gpu, ServedModel, revision
 from simulation.config import Config
 from simulation.deployment import profiled_configuration, resolve
@@ -37,10 +38,12 @@ def check(config: Config) -> dict[str, Any]:
 def choices(engine: str = VLLM.name) -> dict[str, list[Any]]:
     """The values that the page offers for each main setting."""
     return {
-        "model": list(ServedModel.objects.values_list("name", flat=True)),
+        "model": sorted(
+            {*ServedModel.objects.values_list("name", flat=True), *twins()}, key=str.lower
+        ),
         "gpu": list(Gpu.objects.values_list("name", flat=True)),
         "engine": list(ENGINES),
-        "attention_backend": list(engine_named(engine).backends),
+        "attention_backend": list(engine_named(engine).packages),
         "tensor_parallel_size": [1, 2, 4, 8],
     }
 
@@ -51,8 +54,10 @@ def alternatives(config: Config) -> dict[str, dict[str, str]]:
     with suppress(CannotAnswer):
         current, now = profiled_configuration(config), revision()
         for setting, values in choices(config.engine).items():
+            own_backend = not config.attention_backend and setting != "attention_backend"
             statuses[setting] = {
-                str(value): _status(_with(current, setting, value), now) for value in values
+                str(value): _status(_with(current, setting, value), own_backend, now)
+                for value in values
             }
     return statuses
 
@@ -66,5 +71,8 @@ def _with(current: Configuration, setting: str, value: Any) -> Configuration:
 
 
 @lru_cache(maxsize=4096)
-def _status(configuration: Configuration, _revision: str) -> str:
-    return availability(configuration).status
+def _status(configuration: Configuration, own_backend: bool, _revision: str) -> str:
+    """With `own_backend`, the engine chooses that anew."""
+    return availability(
+        with_default_backend(configuration) if own_backend else configuration
+    ).status

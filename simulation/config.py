@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_v
 from profiling.costs.engines import ENGINES, EVERY_BACKEND, VLLM, check_backend
 from profiling.costs.errors import CannotAnswer
 from profiling.costs.sampling import AUTO, SAMPLINGS, sampler_of
+from profiling.costs.weight_formats import FORMATS, OWN
 from simulation.core.simulator import ROUTERS
 from simulation.engines.args import Args
 from simulation.engines.registry import ARGS, read_args
@@ -19,12 +20,14 @@ if TYPE_CHECKING:
     Backend: TypeAlias = str
     Sampling: TypeAlias = str
     Router: TypeAlias = str
+    WeightFormat: TypeAlias = str
     AnyArgs: TypeAlias = Args
 else:
     EngineName = Literal[tuple(ENGINES)]
     Backend = Literal[EVERY_BACKEND]
     Sampling = Literal[SAMPLINGS]
     Router = Literal[ROUTERS]
+    WeightFormat = Literal[(OWN, *FORMATS)]
     AnyArgs = reduce(or_, ARGS.values())
 
 
@@ -38,7 +41,7 @@ def _by_engine(schema: dict[str, Any]) -> None:
             "required": [] if engine == VLLM else ["engine"],
             "properties": {
                 "engine": {"const": engine.name},
-                "attention_backend": {"enum": [*engine.backends, None]},
+                "attention_backend": {"enum": [*engine.packages, None]},
                 "engine_args": dict(own),
             },
         }
@@ -78,8 +81,12 @@ class Config(Input):
     sampling: Sampling | SamplingParams = Field(
         default=AUTO, description="Default: what a request gets that names none, the model's own."
     )
-    expert_routing: Literal["random"] | None = Field(
-        default=None, description="The run had the engine's random weights, as a recording has."
+    weight_format: WeightFormat = Field(
+        default=OWN, description="As if its checkpoint were stored so. Default: as it is stored."
+    )
+    expert_routing: Literal["trained", "random"] = Field(
+        default="trained",
+        description="Skewed, as real weights route; or as the random weights of a recording do.",
     )
     host_cpu: Line | None = Field(
         default=None, description="A profiled CPU. Default: your own host's, else the best known."

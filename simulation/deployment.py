@@ -70,11 +70,12 @@ def profiled_configuration(config: Config, store: Store | None = None) -> Config
         config.engine,
         tensor_parallel_size=config.tensor_parallel_size,
         sampling=config.sampling_name,
+        weight_format=config.weight_format,
         host_cpu=config.host_cpu or "",
         engine_version=config.engine_version or "",
         **config.engine_args.profiled(),
     )
-    if config.expert_routing and SETTINGS["load_format"].is_of(config.engine):
+    if config.expert_routing == "random" and SETTINGS["load_format"].is_of(config.engine):
         configuration = replace(configuration, load_format="dummy")
     if config.attention_backend:
         return replace(configuration, attention_backend=config.attention_backend)

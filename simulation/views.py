@@ -16,6 +16,7 @@ from profiling.costs import snapshot
 from profiling.costs.configuration import engine_settings
 from profiling.costs.engines import ENGINES, Engine
 from profiling.costs.sampling import AUTO
+from profiling.costs.weight_formats import FORMATS
 from profiling.latency.models import Gpu, Trace
 from profiling.probe.samplers import SAMPLERS
 from simulation import checking, tasks
@@ -107,6 +108,7 @@ def _page(request: HttpRequest, shown: Comparison) -> HttpResponse:
         "engines": engines,
         "sampling": (AUTO, *SAMPLERS),
         "router": ROUTERS,
+        "weight_format": {name: each.title for name, each in FORMATS.items()},
     }
     context = {"form": form, "choices": choices, **_results(request, shown)}
     return render(request, "simulation/explore.html", context)
@@ -117,13 +119,22 @@ def _engine_form(engine: Engine) -> dict[str, Any]:
     defaults = Config(model="-", gpu="-", engine=engine.name)
     versions = Trace.objects.filter(engine=engine.name).values_list("engine_version", flat=True)
     args = dict(sorted(defaults.engine_args))
+    args.pop("language_model_only", None)  # It changes nothing.
+    fields = type(defaults.engine_args).model_fields
+    three_way = [name for name in args if fields[name].annotation == bool | None]
     return {
-        **{name: getattr(engine, name) for name in ("name", "title", "backends", "fp8")},
+        **{name: getattr(engine, name) for name in ("name", "title", "fp8")},
+        "backends": list(engine.packages),
         "length": engine.setting("max_model_len"),
         "defaults": defaults.model_dump(),
         "versions": sorted(set(versions)),
         "host_cpus": snapshot.current().host_cpus_of(engine.name),
-        "numbers": [name for name, value in args.items() if not isinstance(value, bool | str)],
+        "numbers": [
+            name
+            for name, value in args.items()
+            if not isinstance(value, bool | str) and name not in three_way
+        ],
+        "three_way": three_way,
         "selects": {
             name: [engine.value(name, value) for value in setting.choices]
             for name, setting in engine_settings(engine.name).items()

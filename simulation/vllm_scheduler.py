@@ -4,6 +4,7 @@ It is far slower than `simulation.core`, which the tests hold to its batches.
 """
 
 import json
+import math
 import tempfile
 from collections import deque
 from functools import cache
@@ -18,6 +19,7 @@ from simulation.core.batch import Batch
 from simulation.core.costs import StepCosts
 from simulation.core.result import Result
 from simulation.core.workload import Workload
+from simulation.engines.vllm.cache_groups import CacheGroup
 from simulation.engines.vllm.settings import SchedulerSettings
 
 # The scheduler never sees the model, but vLLM's configuration needs one.
@@ -169,11 +171,14 @@ def _new_scheduler(settings: SchedulerSettings) -> Any:
         scheduler_config=config.SchedulerConfig(is_encoder_decoder=False, **scheduling),
     )
     engine.cache_config.num_gpu_blocks = settings.num_gpu_blocks
+    engine.cache_config.mamba_cache_mode = max(g.state or "" for g in settings.groups) or "none"
+    sizes = [g.block_tokens(settings.block_size, settings.max_model_len) for g in settings.groups]
     return engine.scheduler_config.get_scheduler_cls()(
         vllm_config=engine,
         kv_cache_config=_cache_config(settings, engine.cache_config),
         structured_output_manager=StructuredOutputManager(engine),
-        block_size=settings.block_size,
+        block_size=math.lcm(*sizes),
+        hash_block_size=settings.block_size if settings.enable_prefix_caching else math.lcm(*sizes),
     )
 
 
@@ -183,19 +188,23 @@ def _cache_config(settings: SchedulerSettings, options: Any) -> Any:
     from vllm.v1 import kv_cache_interface as kv
     from vllm.v1.core import single_type_kv_cache_manager as managers
 
-    page = {"num_kv_heads": 1, "head_size": 1, "dtype": torch.half}
-    page["block_size"] = settings.block_size
-
-    def group(name: str, window: int | None) -> Any:
-        sliding = {"sliding_window": window} if window else {}
+    def group(name: str, own: CacheGroup) -> Any:
+        size = own.block_tokens(settings.block_size, settings.max_model_len)
+        page = {"num_kv_heads": 1, "head_size": 1, "dtype": torch.half, "block_size": size}
+        kind, more = "FullAttention", dict[str, Any]()
+        if own.window:
+            kind, more = "SlidingWindow", {"sliding_window": own.window}
+        elif own.chunk:
+            kind, more = "ChunkedLocalAttention", {"attention_chunk_size": own.chunk}
+        elif own.state:
+            kind, more = "Mamba", {"mamba_cache_mode": own.state}
+            page = {"shapes": ((1,),), "dtypes": (torch.half,), "block_size": size}
         if hasattr(kv, "KVCacheGroupSpec"):
-            spec = kv.SlidingWindowSpec if window else kv.FullAttentionSpec
-            return kv.KVCacheGroupSpec([name], spec(**page, **sliding))
-        manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
-        layer = manager.layer_config(kv.AttentionSpec(**page), **sliding)
+            return kv.KVCacheGroupSpec([name], getattr(kv, f"{kind}Spec")(**page, **more))
+        layer = getattr(managers, f"{kind}Manager").layer_config(kv.AttentionSpec(**page), **more)
         return kv.KVCacheGroup.from_layers({name: layer})
 
-    groups = [group(f"layer{n}", window) for n, window in enumerate(settings.group_windows)]
+    groups = [group(f"layer{n}", own) for n, own in enumerate(settings.groups)]
     # An engine passes this on. Left out, it would not be the default that users get.
     retention = "prefix_cache_retention_interval"
     policy = {retention: getattr(options, retention)} if hasattr(options, retention) else {}

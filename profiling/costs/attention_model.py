@@ -9,7 +9,7 @@ A model is one flat vector, so that the compiled engine loop can call it.
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
@@ -38,23 +38,35 @@ _TERMS = (
 _USED = np.array([[feature in term for feature in range(_NUM_FEATURES)] for term in _TERMS])
 _PER_KIND = _USED.size
 
-_WINDOW, _MAX_TOKENS, _MAX_REQUESTS, _MAX_CONTEXT, _FLOOR_PER_KEY, _FLOOR_PER_PAIR, _FEW = range(7)
-_COEFFICIENTS = 7
+_WINDOW, _CHUNK, _MAX_TOKENS, _MAX_REQUESTS, _MAX_CONTEXT = range(5)
+_FLOOR_PER_KEY, _FLOOR_PER_PAIR, _FEW, _COEFFICIENTS = range(5, 9)
 PARAMS_SIZE = _COEFFICIENTS + len(_KINDS) * _PER_KIND
+
+
+class Reads(NamedTuple):
+    """What a layer attends to in one batch."""
+
+    requests: float
+    tokens: float
+    decode_keys: float
+    prefill_keys: float
+    prefill_pairs: float
 
 
 @njit(cache=True, inline="always")
 def _describe(
-    computed: Ints, scheduled: Ints, n: int, window: int
+    computed: Ints, scheduled: Ints, n: int, window: int, chunk: int
 ) -> tuple[tuple[float, ...], int]:
     """A batch's features, and its longest context."""
     decodes = decode_keys = longest_decode = longest = 0
     prefill_tokens = prefill_keys = longest_prefill = 0
     pairs = pairs_32 = pairs_128 = 0.0
     for i in range(n):
-        new = scheduled[i]
-        context = computed[i] + new
-        longest = max(longest, context)
+        new, before = scheduled[i], computed[i]
+        longest = max(longest, before + new)
+        if chunk:  # Earlier chunks are not read.
+            before %= chunk
+        context = before + new
         keys = min(context, window + new - 1) if window else context
         if new == 1:
             decodes += 1
@@ -65,8 +77,11 @@ def _describe(
         prefill_keys += keys
         longest_prefill = max(longest_prefill, min(keys, window) if window else keys)
         # Each query sees one more key than the last, until the window is full.
-        growing = min(new, max(window - computed[i], 0)) if window else new
-        own = growing * computed[i] + growing * (growing + 1) // 2 + (new - growing) * window
+        growing = min(new, max(window - before, 0)) if window else new
+        own = growing * before + growing * (growing + 1) // 2 + (new - growing) * window
+        if chunk:  # Nor does a query see the chunks that these tokens themselves have left.
+            whole, rest = divmod(context, chunk)
+            own -= chunk * (chunk * whole * (whole - 1) // 2 + whole * rest)
         pairs += own
         # Kernels work on whole tiles of queries, and on whole tiles along the diagonal.
         pairs_32 += (new + 31) // 32 * 32 * (own / new + 16)
@@ -102,7 +117,7 @@ def attention_ms(
     params: Floats, computed: Ints, scheduled: Ints, n: int, mode: int
 ) -> tuple[float, bool]:
     """One layer's time for the first `n` requests, and whether the sweep covered that batch."""
-    features, context = _describe(computed, scheduled, n, int(params[_WINDOW]))
+    features, context = _describe(computed, scheduled, n, int(params[_WINDOW]), int(params[_CHUNK]))
     kind = _kind(features[_DECODES], features[_PREFILLS], mode, params[_FEW])
     first = _COEFFICIENTS + kind * _PER_KIND
     overhead = work = longest = 0.0
@@ -129,7 +144,7 @@ def linear_params(
     terms = np.zeros((len(_KINDS), *_USED.shape))
     key = ms_per_context_token
     terms[:, 0, [_ONE, _DECODE_KEYS, _PREFILL_KEYS, _PAIRS]] = base_ms, key, key, ms_per_pair
-    return np.array([window, np.inf, np.inf, np.inf, 0, 0, 0, *terms.ravel()])
+    return np.array([window, 0, np.inf, np.inf, np.inf, 0, 0, 0, *terms.ravel()])
 
 
 def with_floor(params: Floats, ms_per_key: float, ms_per_pair: float) -> Floats:
@@ -137,6 +152,12 @@ def with_floor(params: Floats, ms_per_key: float, ms_per_pair: float) -> Floats:
     floored = params.copy()
     floored[_FLOOR_PER_KEY], floored[_FLOOR_PER_PAIR] = ms_per_key, ms_per_pair
     return floored
+
+
+def reads(batch: Sequence[Sequence[int]], window: int | None, chunk: int | None) -> Reads:
+    found = _features(batch, window or 0, chunk or 0)
+    requests, tokens = (found[_DECODES] + found[each] for each in (_PREFILLS, _PREFILL_TOKENS))
+    return Reads(requests, tokens, found[_DECODE_KEYS], found[_PREFILL_KEYS], found[_PAIRS])
 
 
 def _predict(terms: Floats, features: Floats) -> Floats:
@@ -167,8 +188,10 @@ def _solve(features: Floats, times: Floats) -> Floats:
 
 
 class _Points:
-    def __init__(self, points: Sequence[Mapping[str, Any]], window: int) -> None:
-        self.features = np.array([_features(point["at"]["batch"], window) for point in points])
+    def __init__(self, points: Sequence[Mapping[str, Any]], window: int, chunk: int) -> None:
+        self.features = np.array(
+            [_features(point["at"]["batch"], window, chunk) for point in points]
+        )
         self.times = np.array([point["median_ms"] for point in points], dtype=np.float64)
         self.modes = [MODES.index(point["at"]["mode"]) for point in points]
         self.all = np.arange(len(points))
@@ -197,22 +220,25 @@ class _Points:
 
 
 def fit(
-    points: Sequence[Mapping[str, Any]], window: int | None, limits: Mapping[str, int]
+    points: Sequence[Mapping[str, Any]],
+    window: int | None,
+    limits: Mapping[str, int],
+    chunk: int | None = None,
 ) -> tuple[Floats, float | None]:
     """The params for measured points (`at`, `median_ms`), and their held-out relative error.
 
     `limits` holds the `tokens`, `requests` and `context` that the sweep reached.
     """
-    data = _Points(points, window or 0)
+    data = _Points(points, window or 0, chunk or 0)
     few = min(_FEW_CHOICES, key=data.decode_error)
     kinds = data.kinds(few)
     terms = np.array([data.solve(kinds, kind, data.all) for kind in _KINDS])
     reach = [limits.get(name, 0) for name in ("tokens", "requests", "context")]
     error = held_out_error(data.times, lambda train, test: data.predict(kinds, train, test))
-    return np.array([window or 0, *reach, 0, 0, few, *terms.ravel()]), error
+    return np.array([window or 0, chunk or 0, *reach, 0, 0, few, *terms.ravel()]), error
 
 
-def _features(batch: Sequence[Sequence[int]], window: int) -> tuple[float, ...]:
+def _features(batch: Sequence[Sequence[int]], window: int, chunk: int) -> tuple[float, ...]:
     shapes = np.array(batch, dtype=np.int64)
     computed, scheduled = (np.repeat(shapes[:, column], shapes[:, 2]) for column in (0, 1))
-    return _describe(computed, scheduled, len(computed), window)[0]
+    return _describe(computed, scheduled, len(computed), window, chunk)[0]

@@ -1,7 +1,7 @@
 """The settings that decide which signatures a deployment runs, and how far to sweep them."""
 
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from itertools import product
 from typing import Any, Literal, NamedTuple, Self
@@ -17,6 +17,7 @@ from profiling.costs.engines import (
 )
 from profiling.costs.errors import CannotAnswer
 from profiling.costs.sampling import AUTO, SAMPLINGS
+from profiling.costs.weight_formats import FORMATS, OWN
 from profiling.probe.samplers import SAMPLERS
 
 DEFAULT_LIMITS: Mapping[str, int] = {"tokens": 16384, "requests": 1024, "context": 131072}
@@ -66,6 +67,17 @@ class Configuration:
         implied=True,
         description="In FP8, dummy weights are nearly all 0, and multiply faster.",
     )
+    weight_format: str = _setting(
+        OWN, "signatures", (OWN, *FORMATS), in_engine_args=False, only=VLLM, implied=True
+    )
+    gdn_prefill_backend: str = _setting(
+        "auto",
+        "signatures",
+        ("auto", "triton"),
+        only=VLLM,
+        implied=True,
+        description="For Gated DeltaNet layers. On Hopper, auto is FlashInfer's kernel.",
+    )
     # These two choose among measurements, so they are no settings. Empty: the default.
     host_cpu: str = ""
     engine_version: str = ""
@@ -91,6 +103,8 @@ class Configuration:
         check_backend(engine, self.attention_backend)
         for name in self._unusual().keys() & SETTINGS:
             if (owner := SETTINGS[name].only) and owner != engine:
+                if not SETTINGS[name].in_engine_args:
+                    raise CannotAnswer(f"{name} is not modelled on {engine.title} yet.", name)
                 raise CannotAnswer(f"{name} is {owner.title}'s, and not {engine.title}'s.", name)
 
     @property
@@ -146,11 +160,11 @@ def trace_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: values[name] for name in given if values[name] != SETTINGS[name].default}
 
 
-def variants(engine: str) -> Mapping[str, tuple[Any, ...]]:
+def variants(engine: str, kinds: Collection[str] = ()) -> Mapping[str, tuple[Any, ...]]:
     """The values that a trace's signatures are listed under. Any other block size works as well."""
     known = ENGINES.get(engine, VLLM)
     return {name: SETTINGS[name].choices for name in SIGNATURE_SETTINGS} | {
-        "attention_backend": known.backends,
+        "attention_backend": known.backends_for(kinds),
         "block_size": (known.block_size,),
         "sampling": tuple(SAMPLERS),
     }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from profiling.costs import snapshot as snapshots
 from profiling.costs import support
-from profiling.costs.configuration import DEFAULT_LIMITS, Configuration
+from profiling.costs.configuration import DEFAULT_LIMITS, TRACE_SETTINGS, Configuration
 from profiling.costs.engines import engine_named, release
 from profiling.costs.errors import CannotAnswer, TraceNeeded
 from profiling.costs.formats import (
@@ -21,7 +21,7 @@ from profiling.costs.formats import (
 from profiling.costs.reach import WIDEST_GAP
 from profiling.costs.records import Gpu, Place, Trace
 from profiling.costs.snapshot import Snapshot
-from profiling.costs.sourcing import Origin, find_origin
+from profiling.costs.sourcing import Origin, find_origin, with_trained_routing
 from profiling.costs.store import Store
 from profiling.costs.traces import find_trace
 
@@ -98,11 +98,15 @@ def coverage_of(configuration: Configuration, snapshot: Snapshot | None = None) 
     return known.remember(("coverage", configuration), lambda: _cover(configuration, known))
 
 
-def _cover(configuration: Configuration, snapshot: Snapshot) -> Coverage:
-    def load() -> tuple[Trace, list[Operation]]:
-        trace = find_trace(configuration, snapshot.store)
-        return trace, trace.operations_with(configuration.settings)
+def _traced(configuration: Configuration, snapshot: Snapshot) -> Trace:
+    versions = snapshot.versions(configuration.engine, configuration.gpu)
+    names = ("engine_version", "weight_format", *TRACE_SETTINGS)
+    own = {name: getattr(configuration, name) for name in names}
+    key = ("trace", configuration.model, configuration.engine, *own.items(), versions)
+    return snapshot.remember(key, lambda: find_trace(configuration, snapshot.store))
 
+
+def _cover(configuration: Configuration, snapshot: Snapshot) -> Coverage:
     gpu, engine = snapshot.gpu(configuration.gpu), engine_named(configuration.engine)
     cpu, cpus = configuration.host_cpu, snapshot.host_cpus_of(engine.name)
     if cpu and cpu not in cpus:
@@ -111,13 +115,16 @@ def _cover(configuration: Configuration, snapshot: Snapshot) -> Coverage:
             f"These have: {'; '.join(cpus) or 'none'}.",
             "host_cpu",
         )
-    versions = snapshot.versions(engine.name, gpu.name)
-    key = ("trace", replace(configuration, gpu="", host_cpu=""), versions)
-    trace, operations = snapshot.remember(key, load)
+    configuration.check()
+    trace, settings = _traced(configuration, snapshot), configuration.settings
+    key = ("operations", trace, *settings.items())
+    operations = snapshot.remember(key, lambda: trace.operations_with(settings))
     support.check(configuration, gpu, trace, operations)
     place = Place(gpu.name, trace.engine, trace.engine_version)
     found = [(operation, find_origin(snapshot, operation, place, cpu)) for operation in operations]
     parts = [Part(operation, origin) for operation, origin in found if origin]
+    if configuration.load_format != "dummy":
+        parts = [Part(each, with_trained_routing(snapshot, origin)) for each, origin in parts]
     lacking = [operation for operation, origin in found if not origin]
     return Coverage(configuration, gpu, trace, parts, lacking)
 
@@ -126,7 +133,10 @@ def with_default_backend(configuration: Configuration, store: Store | None = Non
     """With the attention backend that the engine picks: the GPU's first choice that can run it."""
     snapshot = snapshots.current(store)
     gpu = snapshot.gpu(configuration.gpu)
-    backends = engine_named(configuration.engine).preferred_backends(gpu)
+    engine = engine_named(configuration.engine)
+    backends = engine.preferred_backends(gpu)
+    with suppress(CannotAnswer):
+        backends = engine.preferred_backends(gpu, _traced(configuration, snapshot))
     choices = [replace(configuration, attention_backend=backend) for backend in backends]
     for choice in choices:
         with suppress(CannotAnswer):

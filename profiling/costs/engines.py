@@ -8,7 +8,7 @@ from profiling.probe.engines.description import Engine
 
 ENGINES: Mapping[str, Engine] = {name: Adapter(name).description for name in NAMES}
 VLLM, SGLANG = ENGINES["vllm"], ENGINES["sglang"]
-EVERY_BACKEND = tuple(backend for each in ENGINES.values() for backend in each.backends)
+EVERY_BACKEND = tuple(backend for each in ENGINES.values() for backend in each.packages)
 
 
 def engine_named(name: str) -> Engine:
@@ -18,11 +18,11 @@ def engine_named(name: str) -> Engine:
 
 
 def check_backend(engine: Engine, backend: str) -> None:
-    if backend not in engine.backends:
-        owner = next((each for each in ENGINES.values() if backend in each.backends), None)
+    if backend not in engine.packages:
+        owner = next((each for each in ENGINES.values() if backend in each.packages), None)
         whose = f"{backend} is {owner.title}'s. " if owner else ""
         raise CannotAnswer(
-            f"{whose}{engine.title}'s attention backends are {', '.join(engine.backends)}.",
+            f"{whose}{engine.title}'s attention backends are {', '.join(engine.packages)}.",
             "attention_backend",
         )
 

@@ -81,7 +81,11 @@ class Estimator:
             }
             where, limits = [{axis: size} for size in sorted(sizes)], {}
         floor = np.maximum(*roofline.times_at(subject, where, self.gpu, least=True))
-        times = np.maximum(self.regressor.predict(self._table(subject, where)), floor)
+        table = self._table(subject, where)
+        # What the trees learnt of one kind of layer's shapes says nothing of another kind's.
+        is_foreign = axis == "batch" and subject.signature.op != self.pools[0].subject.signature.op
+        ms = table.trend @ self.regressor.weights if is_foreign else self.regressor.predict(table)
+        times = np.maximum(ms, floor)
         pairs = zip(where, times.tolist(), strict=True)
         return [{"at": at, "median_ms": ms} for at, ms in pairs], limits
 
@@ -90,9 +94,10 @@ class Estimator:
         times = roofline.times_at(subject, where, self.gpu)
         memory, compute = times
         own = neighbours.sizes(signature)
-        fixed = [*(own.get(name, 0) for name in self.dims), *subject.work.model_dump().values()]
+        work = subject.work.model_dump(exclude={"bytes_shared"})
+        fixed = [*(own.get(name, 0) for name in self.dims), *work.values()]
         if signature.axis == "batch":
-            fixed += signature.layer.ratios(signature.dims)
+            fixed.append(signature.layer.heads_per_key(signature.dims))
             varying = [_describe_batch(at) for at in where]
         else:
             # Some kernels are several times slower when the rows are not aligned.

@@ -122,7 +122,7 @@ class AttentionFit:
     ) -> None:
         signature = subject.signature
         times_at = [{name: point[name] for name in ("at", "median_ms")} for point in points]
-        given = json.dumps([times_at, signature.cache.window, dict(limits)])
+        given = json.dumps([times_at, signature.span, dict(limits), signature.cache.chunk])
         params, self.held_out_error = _attention_fit(given)
         self.params = attention_model.with_floor(params, *roofline.attention_rates(signature, gpu))
         times = np.array([point["median_ms"] for point in points])

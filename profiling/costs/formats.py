@@ -91,6 +91,10 @@ class SignatureFields(Record):
         return self.layer.cache(self.dims)
 
     @property
+    def span(self) -> int | None:
+        return self.layer.span(self.dims)
+
+    @property
     def id(self) -> str:
         return f"v{HASH_VERSION}-{digest(self.model_dump())[:24]}"
 

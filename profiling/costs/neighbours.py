@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from profiling.costs import roofline
+from profiling.costs import roofline, routing
 from profiling.costs.configuration import IMPLIED
+from profiling.costs.engines import VLLM
 from profiling.costs.formats import SignatureFields, Subject
+from profiling.costs.layers import ATTENTION
 from profiling.costs.snapshot import Pool
 
 # Attributes that pick another kernel. Neighbours share each one if any does, the first first.
@@ -28,20 +30,34 @@ def of_same_operation(subject: Subject, pools: Iterable[Pool]) -> list[Pool]:
 
 
 def of_same_kind(subject: Subject, pools: Iterable[Pool]) -> list[Pool]:
-    """For an operation that was never measured: 16-bit products, or all that only move data."""
-
-    def kind(other: Subject) -> bool | None:
-        return other.work.flops_per_unit > 0 if other.work.bytes_per_unit else None
-
-    if kind(subject) is None:
+    """For an operation or a format that was never measured: 16-bit work of a like kind."""
+    if (wanted := _kind(subject)) in (None, ATTENTION):  # Backends differ too much for that.
         return []
-    return [
-        pool
-        for pool in pools
-        if kind(pool.subject) == kind(subject)
-        and "num_experts" not in pool.subject.signature.dims
-        and not roofline.is_quantized(pool.subject.work)
-    ]
+    found = [p for p in pools if not roofline.is_quantized(p.subject)]
+    if subject.signature.axis != "batch":
+        return [pool for pool in found if _kind(pool.subject) == wanted]
+    return [pool for pool in found if _is_plainest_attention(pool.subject.signature)]
+
+
+def _kind(subject: Subject) -> str | None:
+    signature, work = subject.signature, subject.work
+    if signature.axis == "batch":
+        return signature.op
+    if routing.is_routed(signature.dims):
+        return "experts"
+    if work.bytes_per_unit or work.bytes_fixed:
+        return "product" if work.flops_per_unit else "moving data"
+    return None
+
+
+def _is_plainest_attention(signature: SignatureFields) -> bool:
+    attrs = signature.attrs
+    settings = (
+        attrs.get("attention_backend"),
+        attrs.get("kv_cache_dtype"),
+        signature.dims.get("window"),
+    )
+    return signature.op == ATTENTION and settings == (VLLM.backends[0], "auto", None)
 
 
 def nearest(signature: SignatureFields, pools: Sequence[Pool]) -> Pool:

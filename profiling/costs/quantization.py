@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from profiling.costs.errors import BadData, Question
-from profiling.costs.weight_formats import FORMATS, PLAIN
+from profiling.costs.weight_formats import FORMATS, PLAIN, Weights
 
 Config = dict[str, Any]
 
@@ -13,6 +13,7 @@ Config = dict[str, Any]
 WEIGHT_FORMATS: Mapping[str, str] = {name: each.title for name, each in FORMATS.items()} | {
     "other": "another quantized format"
 }
+_KEYS = ("quantization_config", "compression_config", "quantization", "quantization_bit")
 _METHODS = (
     "fp8", "fbgemm_fp8", "modelopt", "modelopt_fp4", "mxfp4", "awq", "gptq", "compressed-tensors",
 )  # fmt: skip
@@ -32,8 +33,7 @@ def _described(config: Config) -> Any:
     """In the order in which vLLM looks. MLX and ChatGLM have keys of their own."""
     text = config.get("text_config")
     parts = (config, text) if isinstance(text, dict) else (config,)
-    keys = ("quantization_config", "compression_config", "quantization", "quantization_bit")
-    return next((part[key] for part in parts for key in keys if part.get(key)), None)
+    return next((part[key] for part in parts for key in _KEYS if part.get(key)), None)
 
 
 def is_named_in(config: Config) -> bool:
@@ -77,6 +77,14 @@ def as_loaded(config: Config) -> Config:
 def _algorithm(described: Config) -> Any:
     inner = described.get("quantization") or described
     return isinstance(inner, dict) and inner.get("quant_algo")
+
+
+def stored_as(config: Config, weights: Weights) -> Config:
+    """The config of this model with every layer but its head stored so."""
+    config = {key: value for key, value in config.items() if key not in _KEYS}
+    if isinstance(text := config.get("text_config"), dict):
+        config["text_config"] = {key: value for key, value in text.items() if key not in _KEYS}
+    return merged(config, weights.described)
 
 
 def answered(config: Config, weight_format: str) -> Config:

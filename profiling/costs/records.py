@@ -1,7 +1,7 @@
 """What a store hands out: plain data, the same whether it came from files or from rows."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -84,7 +84,9 @@ class Trace:
     compiler_bytes: int
     compiler_bytes_per_token: int
     kv_layers: list[dict[str, Any]]
+    defaults: dict[str, Any]  # Those of `formats.Defaults` that this model has.
     operations: list[Any] = field(repr=False)  # Each an Operation, or its JSON.
+    is_what_if: bool = False  # Its weights are in another format than its checkpoint's.
 
     @property
     def dtype(self) -> str:
@@ -99,6 +101,14 @@ class Trace:
             found[Cache(**layers)] += count
         return found
 
+    @property
+    def kinds(self) -> set[str]:
+        return {cache.kind for cache in self.caches}
+
+    def kv_cache_dtype(self, chosen: str) -> str:
+        """A checkpoint may ask for an 8-bit cache."""
+        return str(self.defaults.get("kv_cache_dtype", chosen))
+
     def sampler(self, sampling: str) -> str:
         return sampler_for(sampling, self.model.generation_config)
 
@@ -111,6 +121,7 @@ class Trace:
     def operations_with(self, settings: Mapping[str, Any]) -> list[Operation]:
         """The operations with these settings filled in, one per signature and stage."""
         settings = {**settings, "sampling": self.sampler(settings["sampling"])}
+        settings["kv_cache_dtype"] = self.kv_cache_dtype(settings["kv_cache_dtype"])
         merged: dict[tuple[str, str], Operation] = {}
         for stored in self.operations:
             operation = _with_settings(Operation.model_validate(stored), settings)
@@ -124,12 +135,13 @@ def trace_fields(record: TraceRecord) -> dict[str, Any]:
     """All of a Trace's but its model and its operations."""
     names = TraceRecord.model_fields.keys() - {"operations", "memory", *TRACE_SETTINGS}
     memory = {name: round(size) for name, size in record.memory}
-    return record.model_dump(include=names) | memory | {"settings": record.settings}
+    own = {"settings": record.settings, "defaults": record.defaults.model_dump(exclude_none=True)}
+    return record.model_dump(include=names) | memory | own
 
 
-def every_variant(engine: str, operations: Iterable[Operation]) -> list[Operation]:
+def every_variant(engine: str, operations: Sequence[Operation]) -> list[Operation]:
     """What a trace's operations can become, with the usual values of the settings."""
-    choices = variants(engine)
+    choices = variants(engine, {each.signature.op for each in operations})
     return [
         _with_settings(operation, settings)
         for operation in operations

@@ -35,7 +35,9 @@ def models_in(paths: Iterable[Path]) -> Iterable[dict[str, Any]]:
         for line in lines_of(path):
             entry = entries.setdefault(line["name"], line | {"traces": [], "refusals": {}})
             entry["traces"] += map(formats.TraceRecord.model_validate, line.get("traces", []))
-            if engine and "error" in line:
+            if not engine:
+                entry["refusals"] |= line.get("refusals", {})
+            elif "error" in line:
                 entry["refusals"][release(engine)] = line["error"]
     for entry in entries.values():
         if "error" in entry and entry["traces"]:  # Only another engine can run it.

@@ -3,12 +3,13 @@
 Deciding reads no points and fits nothing. `Origin.model` does both, once.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from profiling.costs import collectives, fits, neighbours, roofline
+from profiling.costs import collectives, fits, neighbours, roofline, routing
 from profiling.costs.engines import VLLM
 from profiling.costs.estimation import Estimator, launch_points
 from profiling.costs.fits import Point
@@ -67,6 +68,23 @@ def find_origin(
     return snapshot.remember(key, lambda: finder.on_host(host_cpu))
 
 
+def with_trained_routing(snapshot: Snapshot, origin: Origin) -> Origin:
+    """A mixture of experts is measured with random weights. Any other origin is kept."""
+    dims = origin.subject.signature.dims
+    if not routing.is_routed(dims):
+        return origin
+
+    def gather() -> Evidence:
+        curve, (_, limits, error) = origin.model, origin.evidence
+        assert isinstance(curve, fits.Curve)
+        points = routing.trained_points(dims, curve.sizes, curve.times)
+        return Evidence(points, limits, math.hypot(error, routing.ERROR))
+
+    basis = f"{origin.basis} Fewer experts are read than there, as a trained router is skewed."
+    key = ("trained", origin.id, origin.basis, origin.gpu.name)
+    return snapshot.remember(key, lambda: replace(origin, basis=basis, gather=gather))
+
+
 class _Finder:
     def __init__(self, snapshot: Snapshot, subject: Subject, place: Place) -> None:
         self.snapshot, self.subject, self.place = snapshot, subject, place
@@ -117,7 +135,7 @@ class _Finder:
 
         def portable() -> Mapping[str, Pool]:
             pairs = self.snapshot.gpu_pools[place].items()
-            return {key: p for key, p in pairs if not roofline.is_quantized(p.subject.work)}
+            return {key: p for key, p in pairs if not roofline.is_quantized(p.subject)}
 
         if self.scaling_error(place) <= ERROR_SCALED:
             return self.snapshot.gpu_pools[place]

@@ -1,6 +1,7 @@
 """What an engine refuses to run on a GPU, whatever the workload."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from profiling.costs.configuration import Configuration
 from profiling.costs.engines import engine_named
@@ -29,7 +30,14 @@ def check(
     if gpu.compute_capability < AMPERE:
         raise CannotAnswer(f"{gpu} is older than compute capability 8.0: not modelled.", "gpu")
     engine, backend = engine_named(configuration.engine), configuration.attention_backend
-    engine.check(configuration, gpu, trace)
+    if backend not in (own := engine.backends_for(trace.kinds)):
+        raise CannotAnswer(
+            f"{backend} cannot run the layers of {configuration.model}. Choose {' or '.join(own)}, "
+            "or leave attention_backend out.",
+            "attention_backend",
+        )
+    dtype = trace.kv_cache_dtype(configuration.kv_cache_dtype)
+    engine.check(replace(configuration, kv_cache_dtype=dtype), gpu, trace)
     for signature in (each.signature for each in operations if each.signature.op == ATTENTION):
         if lacking := engine.cannot_attend(signature, backend, gpu):
             raise CannotAnswer(

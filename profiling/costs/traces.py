@@ -1,6 +1,6 @@
 """Finds a configuration's trace in a store, or says why there is none."""
 
-from profiling.costs import quantization
+from profiling.costs import names, quantization
 from profiling.costs.configuration import TRACE_SETTINGS, Configuration, trace_settings
 from profiling.costs.engines import VLLM, engine_named, release
 from profiling.costs.errors import CannotAnswer, TraceNeeded
@@ -9,6 +9,7 @@ from profiling.costs.shipped import PLAIN
 from profiling.costs.snapshot import current
 from profiling.costs.store import Store
 from profiling.costs.stores import default_store
+from profiling.costs.what_if import stored_as
 
 
 def install_hint(engine: str) -> str:
@@ -17,6 +18,7 @@ def install_hint(engine: str) -> str:
 
 
 INSTALL_HINT = install_hint(VLLM.name)
+LACKS_ENGINE = INSTALL_HINT.partition(".")[0]  # How that has begun in every release.
 
 
 def find_trace(
@@ -27,16 +29,16 @@ def find_trace(
     With `elsewhere` another machine will trace, so this one need not have the engine.
     """
     store = store or default_store()
-    model, engine = store.model(configuration.model), engine_named(configuration.engine)
+    model, engine = names.model_for(configuration.model, store), engine_named(configuration.engine)
     configuration.check()
     if reason := quantization.refusal(model.name, model.config, model.weight_format):
         raise CannotAnswer(reason, "model")
     if trace := stored_trace(model, configuration, store):
-        return trace
+        return stored_as(names.as_named(trace, configuration.model), configuration.weight_format)
     wanted, field = describe(configuration)
     # Another engine, or another version, may build what the usual one could not.
     is_usual = engine == VLLM and not configuration.engine_version
-    if model.has_failed and is_usual and not (elsewhere and model.error == INSTALL_HINT):
+    if model.has_failed and is_usual and not (elsewhere and model.error.startswith(LACKS_ENGINE)):
         raise CannotAnswer(f"{model} could not be traced: {model.error}", "model")
     _check_heads_divide(model, configuration.tensor_parallel_size)
     if reason := model.refusals.get(wanted, ""):

@@ -106,6 +106,16 @@ class Weights(NamedTuple):
         named = found | {"group_size": unusual and self.group_size, "activations": self.activations}
         return {name: value for name, value in named.items() if value}
 
+    @property
+    def described(self) -> Json:
+        """As a checkpoint's quantization_config."""
+        own: Json = {"group_size": self.group_size} if self.group_size else {}
+        if self.activations == "dynamic":
+            own["activation_scheme"] = "dynamic"
+        elif self.activations:
+            own["quant_algo"] = "W4A16_NVFP4"
+        return FORMATS[self.format].described | own
+
     def num_bytes(self, elements: int) -> int:
         stored = FORMATS[self.format]
         group = self.group_size or stored.group_size

@@ -1,19 +1,25 @@
 """The routes of models, GPUs and signatures, under /api/v1/."""
 
+from threading import Thread
 from typing import Any
 
 import django_filters
 from django.db.models import Prefetch, QuerySet
+from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import mixins, routers
+from rest_framework.decorators import action
 from rest_framework.exceptions import PermissionDenied
 from rest_framework.request import Request
 from rest_framework.response import Response
-from rest_framework.viewsets import ReadOnlyModelViewSet
+from rest_framework.viewsets import ReadOnlyModelViewSet, ViewSet
 
 from dooly_web.errors import describe
+from profiling.costs.engines import ENGINES
 from profiling.costs.errors import Question
-from profiling.latency import serializers, tasks
+from profiling.latency import installing, serializers, tasks
 from profiling.latency.models import Gpu, ServedModel, Signature, Sweep, Trace
+
+ENGINE_NAME = OpenApiParameter("name", str, OpenApiParameter.PATH, enum=list(ENGINES))
 
 
 class ModelViewSet(mixins.CreateModelMixin, mixins.DestroyModelMixin, ReadOnlyModelViewSet):
@@ -55,6 +61,32 @@ class GpuViewSet(mixins.CreateModelMixin, mixins.UpdateModelMixin, ReadOnlyModel
     lookup_value_regex = r"[\w.\- ]+"
 
 
+class EngineViewSet(ViewSet):
+    """The engines with which this server can trace new models."""
+
+    queryset = ServedModel.objects.none()  # Whoever may add a model may install what traces it.
+    serializer_class = serializers.EngineSerializer
+    lookup_field = "name"
+    lookup_value_regex = "|".join(ENGINES)
+
+    def list(self, request: Request) -> Response:
+        return Response([installing.state(engine) for engine in ENGINES.values()])
+
+    @extend_schema(parameters=[ENGINE_NAME])
+    def retrieve(self, request: Request, name: str) -> Response:
+        return Response(installing.state(ENGINES[name]))
+
+    @extend_schema(request=None, responses={202: serializer_class}, parameters=[ENGINE_NAME])
+    @action(detail=True, methods=["post"])
+    def install(self, request: Request, name: str) -> Response:
+        """Install it in the home folder, about 10 GB, and then trace the models that wait."""
+        state = installing.state(ENGINES[name])
+        if state["status"] in ("missing", "failed"):
+            Thread(target=tasks.install_and_go_on, args=[ENGINES[name]], daemon=True).start()
+            state |= {"status": "installing", "message": ""}
+        return Response(state, 202)
+
+
 class SignatureFilter(django_filters.FilterSet):
     model = django_filters.CharFilter(
         "traces__model__name", distinct=True, label="Run by the model of this name."
@@ -88,5 +120,6 @@ class SignatureViewSet(ReadOnlyModelViewSet):
 
 router = routers.SimpleRouter()
 router.register("models", ModelViewSet, basename="api-model")
+router.register("engines", EngineViewSet, basename="api-engine")
 router.register("gpus", GpuViewSet, basename="api-gpu")
 router.register("signatures", SignatureViewSet, basename="api-signature")

@@ -1,6 +1,8 @@
 from django.apps import AppConfig
+from django.conf import settings
 
 from profiling.costs import stores
+from profiling.probe import engines
 
 
 class LatencyConfig(AppConfig):
@@ -12,3 +14,4 @@ class LatencyConfig(AppConfig):
         from profiling.latency.database import Database  # Models cannot be imported sooner.
 
         stores.set_default(Database())
+        engines.environments = settings.DOOLY_HOME / "engines"

@@ -12,6 +12,7 @@ from profiling.costs.engines import engine_named
 from profiling.costs.fits import Point
 from profiling.costs.store import Store
 from profiling.costs.traces import find_trace
+from profiling.costs.weight_formats import OWN
 from profiling.latency import models, tracing
 from profiling.latency.models import (
     Gpu,
@@ -39,7 +40,7 @@ class Database(Store):
 
     def traces(self, model: records.Model, **fields: Any) -> list[records.Trace]:
         rows = Trace.objects.filter(model__name=model.name, **fields).order_by("-shipped", "id")
-        return [as_record(records.Trace, row, model=model) for row in rows]
+        return [as_record(records.Trace, row, model=model, is_what_if=False) for row in rows]
 
     def releases(self) -> set[tuple[str, str]]:
         return set(Trace.objects.values_list("engine", "engine_version"))
@@ -82,9 +83,10 @@ class Database(Store):
 
 
 def list_signatures(configuration: Configuration) -> None:
-    """Give a page to those of an unusual block size, which its trace was not stored with."""
-    if configuration.block_size != engine_named(configuration.engine).block_size:
+    """Give a page to those of an unusual block size or format, which no stored trace lists."""
+    is_usual = configuration.block_size == engine_named(configuration.engine).block_size
+    if not is_usual or configuration.weight_format != OWN:
         trace = find_trace(configuration)
         key = {name: getattr(trace, name) for name in Trace.KEY}
-        for row in Trace.objects.filter(model__name=configuration.model, **key):
+        for row in Trace.objects.filter(model__name=trace.model.name, **key):
             row.signatures.add(*Signature.store(trace.operations_with(configuration.settings)))

@@ -1,12 +1,11 @@
 """What is installed beside each engine, which may have a Python of its own."""
 
 import json
-import os
 import subprocess
 import sys
 from functools import cache
 
-from profiling.probe.engines import python_variable
+from profiling.probe.engines import python_of
 
 
 def installed_version(engine: str) -> str:
@@ -16,7 +15,7 @@ def installed_version(engine: str) -> str:
 
 def package_versions(engine: str, *packages: str) -> dict[str, str]:
     """Of those among `packages` that the engine's environment has."""
-    python = os.environ.get(python_variable(engine)) or sys.executable
+    python = python_of(engine) or sys.executable
     return _package_versions(python, packages)
 
 

@@ -77,26 +77,26 @@ def _lacking(model: ServedModel) -> Files:
     with suppress(BadData):  # It may be the user's own, or the Hub out of reach.
         own = {"generation_config": model.generation_config} if model.generation_config else {}
         files = checkpoints.fetch(model.name, own)
-        if _shape(files["config"]) == _shape(model.config):
+        if shape_of(files["config"]) == shape_of(model.config):
             return files
     return {}
 
 
 def _set_checkpoint(model: ServedModel, alone: Json, config: Json, weight_format: str) -> None:
     """A traced model keeps its config, unless that, read `alone`, hid its quantization."""
-    was, model.weight_format = _shape(model.config), weight_format
-    if was == _shape(config) and not model.weights_refusal:
+    was, model.weight_format = shape_of(model.config), weight_format
+    if was == shape_of(config) and not model.weights_refusal:
         return
     if model.status == ServedModel.Status.TRACED:
-        if model.shipped or was not in (_shape(config), _shape(alone)):
+        if model.shipped or was not in (shape_of(config), shape_of(alone)):
             raise BadData(f"{model} is stored with another config. Choose another name.")
         model.traces.all().delete()
         model.status = ServedModel.Status.PENDING
-    if was != _shape(config):
+    if was != shape_of(config):
         model.config, model.shipped = config, False
 
 
-def _shape(config: dict[str, Any]) -> dict[str, Any]:
+def shape_of(config: dict[str, Any]) -> dict[str, Any]:
     """A config without the keys that change no operation."""
     shape = {
         key: value for key, value in quantization.as_loaded(config).items() if key not in _COSMETIC
@@ -109,7 +109,9 @@ def _shape(config: dict[str, Any]) -> dict[str, Any]:
 def _copy_traces_of_twin(model: ServedModel) -> None:
     """A fine-tune runs what its base model does, so it needs no trace of its own."""
     traced = ServedModel.objects.filter(status=ServedModel.Status.TRACED)
-    twin = next((other for other in traced if _shape(other.config) == _shape(model.config)), None)
+    twin = next(
+        (other for other in traced if shape_of(other.config) == shape_of(model.config)), None
+    )
     if twin is None:
         return
     model.status, model.default_dtype = twin.status, twin.default_dtype

@@ -8,11 +8,12 @@ from django.core.validators import MinValueValidator, RegexValidator
 from django.db import models, transaction
 from django.db.models.signals import post_delete, post_save
 
-from profiling.costs import formats, quantization, records
+from profiling.costs import formats, names, quantization, records
 from profiling.costs.configuration import SETTINGS, TRACE_SETTINGS
 from profiling.costs.engines import VLLM
 from profiling.costs.errors import unknown_gpu, unknown_model
 from profiling.costs.formats import Operation, Subject
+from profiling.costs.stores import default_store
 from profiling.costs.trace_upgrades import upgraded
 
 ABOVE_ZERO = [MinValueValidator(1)]
@@ -23,12 +24,12 @@ R = TypeVar("R")
 
 def as_record(kind: type[R], row: models.Model, **given: Any) -> R:
     """Its fields are the row's of the same names, unless given."""
-    names = (field.name for field in dataclasses.fields(kind))  # type: ignore[arg-type]
-    return kind(**{name: getattr(row, name) for name in names if name not in given}, **given)
+    own = (field.name for field in dataclasses.fields(kind))  # type: ignore[arg-type]
+    return kind(**{name: getattr(row, name) for name in own if name not in given}, **given)
 
 
-def _check_device_names(names: Any) -> None:
-    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+def _check_device_names(given: Any) -> None:
+    if not (isinstance(given, list) and all(isinstance(name, str) for name in given)):
         raise ValidationError('Give a list of names, such as ["NVIDIA L4"].')
 
 
@@ -119,6 +120,11 @@ class ServedModel(models.Model):
             return model
         raise unknown_model(name, cls.objects.values_list("name", flat=True))
 
+    @classmethod
+    def serving(cls, name: str) -> Self:
+        """The one whose traces serve this name, which may be another name for its shape."""
+        return cls.named(names.model_for(name, default_store()).name)
+
     @property
     def record(self) -> records.Model:
         dtypes = {VLLM.name: self.default_dtype, **self.other_default_dtypes}
@@ -174,6 +180,7 @@ class Trace(models.Model):
     compiler_bytes = models.BigIntegerField(default=0)
     compiler_bytes_per_token = models.BigIntegerField(default=0)
     kv_layers = models.JSONField()
+    defaults = models.JSONField(default=dict, help_text="What the engine chooses for this model.")
     operations = models.JSONField()
     signatures: "models.ManyToManyField[Signature, Any]" = models.ManyToManyField(
         "latency.Signature", related_name="traces", editable=False
@@ -211,7 +218,7 @@ class Trace(models.Model):
 
     @property
     def record(self) -> records.Trace:
-        return as_record(records.Trace, self, model=self.model.record)
+        return as_record(records.Trace, self, model=self.model.record, is_what_if=False)
 
 
 class Signature(models.Model):

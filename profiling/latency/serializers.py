@@ -99,6 +99,13 @@ class ModelDetailSerializer(ModelSerializer):
     config = FileField(read_only=True)
 
 
+class EngineSerializer(serializers.Serializer):
+    name = serializers.CharField()
+    title = serializers.CharField()
+    status = serializers.CharField(help_text="installed, missing, installing or failed.")
+    message = serializers.CharField(allow_blank=True, help_text="Its progress, or why it failed.")
+
+
 class SignatureSerializer(serializers.ModelSerializer):
     class Meta:
         model = Signature

@@ -19,6 +19,7 @@ from profiling.costs.shipped import (
     model_files,
     models_in,
 )
+from profiling.latency.model_configs import shape_of
 from profiling.latency.models import Gpu, Run, ServedModel, Stamp, Sweep, Trace
 from profiling.latency.results import Importer
 
@@ -71,9 +72,10 @@ def _load_model(entry: dict[str, Any]) -> None:
     model, _ = ServedModel.objects.get_or_create(
         name=entry["name"], defaults={"config": entry["config"], "shipped": True}
     )
+    is_alike = shape_of(model.config) == shape_of(entry["config"])
     if model.config == entry["config"]:
         model.traces.filter(shipped=True).delete()
-    elif model.shipped:
+    elif model.shipped or not model.traces.exists() and is_alike:
         model.traces.all().delete()  # They describe a config that is gone.
     else:
         return  # The user has given this name to a model of their own.

@@ -1,16 +1,17 @@
 """Traces a newly added model on a worker."""
 
 import logging
+from contextlib import suppress
 
 from celery import shared_task
-from django.db import transaction
+from django.db import connection, transaction
 from django.db.models import Q
 
 from profiling.costs.configuration import Configuration
-from profiling.costs.engines import ENGINES
+from profiling.costs.engines import ENGINES, Engine
 from profiling.costs.errors import CannotAnswer
-from profiling.costs.traces import INSTALL_HINT
-from profiling.latency import tracing
+from profiling.costs.traces import INSTALL_HINT, LACKS_ENGINE
+from profiling.latency import installing, tracing
 from profiling.latency.models import ServedModel
 from profiling.probe import engines
 
@@ -21,13 +22,28 @@ def queue_trace(model: ServedModel) -> None:
     transaction.on_commit(lambda: trace_model.delay(model.pk))
 
 
-def queue_untraced() -> None:
-    """Start again what a stop cut short, and what failed only for want of an engine."""
-    waiting = Q(status=ServedModel.Status.PENDING) | Q(error=INSTALL_HINT)
-    for model in ServedModel.objects.filter(waiting):
+def reopen_untraced() -> list[ServedModel]:
+    """The models whose trace a stop cut short, or that failed only for want of an engine."""
+    waiting = Q(status=ServedModel.Status.PENDING) | Q(error__startswith=LACKS_ENGINE)
+    for model in (found := list(ServedModel.objects.filter(waiting))):
         model.status, model.error = ServedModel.Status.PENDING, ""
         model.save()
+    return found
+
+
+def queue_untraced() -> None:
+    for model in reopen_untraced():
         queue_trace(model)
+
+
+def install_and_go_on(engine: Engine) -> None:
+    """For a thread of its own, since queued predictions must not wait for it."""
+    try:
+        with suppress(CannotAnswer):  # Its log has the reason.
+            installing.install(engine)
+            queue_untraced()
+    finally:
+        connection.close()
 
 
 @shared_task

@@ -45,7 +45,7 @@ def ensure_trace(configuration: Configuration) -> Trace:
         return find_trace(configuration)
     except TraceNeeded:
         with _one_at_a_time:
-            model = ServedModel.named(configuration.model)
+            model = ServedModel.serving(configuration.model)
             if not stored_trace(model.record, configuration, default_store()):
                 _trace(model, configuration)
     return find_trace(configuration)

@@ -9,7 +9,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, render
 from django.views.decorators.http import require_safe
 
-from profiling.costs import snapshot
+from profiling.costs import names, snapshot
 from profiling.costs.configuration import SIGNATURE_SETTINGS, Configuration
 from profiling.costs.coverage import (
     Availability,
@@ -25,8 +25,7 @@ from profiling.costs.quantization import WEIGHT_FORMATS
 from profiling.costs.records import Gpu, Place
 from profiling.costs.snapshot import Snapshot
 from profiling.costs.sourcing import Origin, find_origin
-from profiling.costs.traces import INSTALL_HINT
-from profiling.latency import plots, suites
+from profiling.latency import installing, plots, suites
 from profiling.latency.dimensions import dimensions, swept
 from profiling.latency.models import ServedModel, Signature, Trace
 from profiling.latency.reuse import PAPER_SAVING, reuse_among, traced_configurations
@@ -42,7 +41,8 @@ def models(request: HttpRequest) -> HttpResponse:
     context = {
         "models": MODELS.order_by("shipped", "name"),
         "weight_formats": WEIGHT_FORMATS,
-        "install_hint": "" if any(map(engines.is_offered, ENGINES)) else INSTALL_HINT,
+        "tracer": None if any(map(engines.is_offered, ENGINES)) else installing.state(VLLM),
+        "other_names": names.twins(),
     }
     return render(request, "latency/models.html", context)
 
@@ -75,6 +75,9 @@ def coverage(request: HttpRequest) -> HttpResponse:
         lambda: [(each, [_fewest_gpus(each, gpu, *chosen) for gpu in gpus]) for each in traced],
     )
     context = {"rows": rows, "gpus": gpus, **_engine_choices(request)}
+    context["refused"] = ServedModel.objects.filter(status=ServedModel.Status.FAILED).defer(
+        "config"
+    )
     context["versions"] = known.versions(chosen[0].name, gpus[0].name) if gpus else ()
     return render(request, "latency/coverage.html", context)
 
@@ -149,9 +152,9 @@ def _chosen_gpu(request: HttpRequest, known: Snapshot, default: str | None = Non
 def _chosen_engine(request: HttpRequest) -> tuple[Engine, str]:
     """With its backend, which is empty for each GPU's default."""
     backend = request.GET.get("attention_backend", "")
-    owner = next((each for each in ENGINES.values() if backend in each.backends), VLLM)
+    owner = next((each for each in ENGINES.values() if backend in each.packages), VLLM)
     engine = ENGINES.get(request.GET.get("engine", ""), owner)
-    return engine, backend if backend in engine.backends else ""
+    return engine, backend if backend in engine.packages else ""
 
 
 def _engine_choices(request: HttpRequest) -> dict[str, Any]:
@@ -185,7 +188,9 @@ def _fewest_gpus(
 
 
 def configuration_that_runs(row: Signature, trace: Trace, gpu: Gpu) -> Configuration:
-    settings = {"attention_backend": engine_named(trace.engine).preferred_backends(gpu)[0]}
+    settings = {
+        "attention_backend": engine_named(trace.engine).preferred_backends(gpu, trace.record)[0]
+    }
     settings |= {name: row.attrs[name] for name in SIGNATURE_SETTINGS if name in row.attrs}
     if trace.engine_version not in snapshot.current().versions(trace.engine, gpu.name)[:1]:
         settings["engine_version"] = trace.engine_version

@@ -31,9 +31,12 @@ def shallow(config: Json, layers: int) -> Json:
     """The model's first layers."""
     config = copy.deepcopy(config)
     text = text_part(config)
-    text["n_layer" if "n_layer" in text else "num_hidden_layers"] = layers
-    if text.get("layer_types"):
-        text["layer_types"] = text["layer_types"][:layers]
+    key = "n_layer" if "n_layer" in text else "num_hidden_layers"
+    depth, text[key] = text.get(key), layers
+    for name, value in text.items():  # Whatever has an entry for each layer.
+        is_list = isinstance(value, list) or name == "hybrid_override_pattern"
+        if is_list and (len(value) == depth or name in ("layer_types", "layers_block_type")):
+            text[name] = value[:layers]
     return config
 
 

@@ -11,7 +11,7 @@ from profiling.costs.errors import CannotAnswer, TraceNeeded
 from profiling.costs.records import Place
 from profiling.costs.traces import find_trace
 from profiling.latency import planner
-from profiling.latency.models import Gpu, ServedModel
+from profiling.latency.models import Gpu
 from profiling.runner import jobs
 from profiling.runner.messages import Order, TraceOrder
 from profiling.runner.models import Assignment, Host, Job, Task, locked, silence_limit
@@ -113,7 +113,6 @@ def _measure(job: Job, queued: list[Task], every: list[Slot]) -> Iterator[tuple[
     suitable = [slot for slot in every if slot.suits(job, gpu) and not slot.other_use]
     if all(slot.busy for slot in suitable):
         return
-    model = ServedModel.named(job.config["model"])
     elsewhere = running_signatures(job)
     ready = _still_lacking(job, [task for task in queued if task.signature not in elsewhere])
     size = min(ceil(sum(not _takes_host(task) for task in ready) / len(suitable)), LARGEST_SHARE)
@@ -133,6 +132,7 @@ def _measure(job: Job, queued: list[Task], every: list[Slot]) -> Iterator[tuple[
         if share:
             ready = [task for task in ready if task not in share]
             plan = planner.Plan(gpu.record, job.config["engine"], job.engine_version).as_json()
+            model = find_trace(job.configuration).model
             plan |= {"models": {model.name: model.config}, "tasks": [task.spec for task in share]}
             yield _order(job, slot, share, whole_host=whole, plan=plan)
 

@@ -53,7 +53,7 @@ def plan(job: Job) -> None:
     try:
         trace = find_trace(configuration, elsewhere=True)
     except TraceNeeded:
-        config = ServedModel.named(configuration.model).config
+        config = ServedModel.serving(configuration.model).config
         order = TraceOrder(config=config, **configuration.settings)
         job.tasks.create(name=f"Trace {configuration.model}", spec=order.model_dump())
         job.write("The model must be traced first.")

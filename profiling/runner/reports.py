@@ -125,7 +125,7 @@ def _retire_contended(assignment: Assignment, report: Ended) -> None:
 def _traced(task: Task, output: str | None, reason: str) -> None:
     configuration = task.job.configuration
     try:
-        model = ServedModel.named(configuration.model)
+        model = ServedModel.serving(configuration.model)
         model.config = task.spec["config"]  # What was traced, which may since have changed.
         tracing.store_trace(model, configuration, output, reason)
         tracing.find_trace(configuration)  # Gives the engine's refusal, if that is what came.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from profiling.costs.configuration import Configuration
 from profiling.costs.errors import CannotAnswer
-from profiling.costs.layers import LAYER_KINDS, Cache
+from profiling.costs.layers import Cache
 from profiling.costs.records import Gpu, Trace
 from simulation.core.settings import Settings
 from simulation.engines.args import Args
@@ -24,19 +24,12 @@ class ModelOnGpu(NamedTuple):
 
     @property
     def cache_dtype(self) -> str:
-        chosen = self.configuration.kv_cache_dtype
+        chosen = self.trace.kv_cache_dtype(self.configuration.kv_cache_dtype)
         return self.trace.dtype if chosen == "auto" else chosen
 
-    def paged_caches(self) -> Counter[Cache]:
-        """Raises CannotAnswer unless all of them only grow by the token."""
+    def caches(self) -> Counter[Cache]:
         if not (caches := self.trace.caches):
             raise CannotAnswer("The model has no layer with a KV cache.", "model")
-        if cache := next((each for each in caches if each.bytes_per_request), None):
-            raise CannotAnswer(
-                f"{self.configuration.model} uses {LAYER_KINDS[cache.kind].title}, whose state for "
-                "each request Dooly does not simulate yet.",
-                "model",
-            )
         return caches
 
 

@@ -1,13 +1,15 @@
 """Turns a space into configs, filling in the axes that were left out."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from math import prod
 from typing import Any
 
-from profiling.costs import snapshot
+from profiling.costs import names, snapshot
 from profiling.costs.configuration import combinations
 from profiling.costs.engines import ENGINES, VLLM
 from profiling.costs.errors import CannotAnswer
+from profiling.costs.records import Trace
 from profiling.costs.store import Store
 from simulation.config import Config
 from simulation.engines.registry import ARGS, refuse_unknown
@@ -16,6 +18,7 @@ from simulation.planning.spec import SelectionSpec
 
 MOST_CANDIDATES = 10_000
 OPEN_REPLICAS_COUNT_AS = 12  # About how many counts are tried to find the fewest that pass.
+LEAST_SHARD_BYTES = 6 * 2**30
 
 Axes = dict[str, list[Any]]
 
@@ -42,15 +45,15 @@ class Grid:
         self.replicas: list[int] | None = self._axes.pop("replicas", None)
         self._routers: list[str] = self._axes.pop("router", [Config.model_fields["router"].default])
         sizes = self._axes.pop("tensor_parallel_size", None)
-        self._sizes: dict[tuple[str, str], list[int]] = {}  # By model and engine.
+        self._own: dict[tuple[str, str], Axes] = {}  # By model and engine.
         for name in self._axes.pop("model"):
-            model = _known(store.model, name, "space.model")
-            for engine in self._engines:
-                traced = {
-                    each.settings.get("tensor_parallel_size", 1)
-                    for each in store.traces(model, engine=engine)
-                }
-                self._sizes[name, engine] = sizes or sorted(traced | {1})
+            model = _known(partial(names.model_for, store=store), name, "space.model")
+            for engine, (given, _) in self._engines.items():
+                traces = store.traces(model, engine=engine)
+                kinds = {kind for trace in traces for kind in trace.kinds}
+                backends = given.get("attention_backend", ENGINES[engine].backends_for(kinds))
+                own = {"engine": [engine], "attention_backend": list(backends)} | given
+                self._own[name, engine] = own | {"tensor_parallel_size": sizes or _sizes(traces)}
         for name in spec.gpu_prices:
             _known(gpu_named, name, "gpu_prices")
         self.prices: dict[str, float] = {
@@ -64,16 +67,15 @@ class Grid:
     def size(self) -> int:
         """The count of candidates."""
         families = sum(
-            len(sizes) * _count(self._axes) * prod(map(_count, self._engines[engine]))
-            for (_, engine), sizes in self._sizes.items()
+            _count(self._axes) * _count(own) * _count(self._engines[engine][1])
+            for (_, engine), own in self._own.items()
         )
         return families * len(self.fleets()) * (1 if self.replicas else OPEN_REPLICAS_COUNT_AS)
 
     def families(self) -> Iterator[Config]:
-        for (model, engine), sizes in self._sizes.items():
-            own, settings = self._engines[engine]
-            for main in combinations({**self._axes, **own, "tensor_parallel_size": sizes}):
-                for args in combinations(settings):
+        for (model, engine), own in self._own.items():
+            for main in combinations(self._axes | own):
+                for args in combinations(self._engines[engine][1]):
                     yield Config.model_validate({"model": model, **main, "engine_args": args})
 
     def fleets(self) -> list[dict[str, Any]]:
@@ -95,6 +97,12 @@ class Grid:
         )
 
 
+def _sizes(traces: list[Trace]) -> list[int]:
+    """Those traced, but for any above 2 that would leave each GPU a sliver of the weights."""
+    sizes = ((each.settings.get("tensor_parallel_size", 1), each.weight_bytes) for each in traces)
+    return sorted({1, *(size for size, held in sizes if size <= 2 or held >= LEAST_SHARD_BYTES)})
+
+
 def _by_engine(
     axes: Axes, settings: Axes, held: set[tuple[str, str]]
 ) -> dict[str, tuple[Axes, Axes]]:
@@ -105,10 +113,10 @@ def _by_engine(
     unclaimed = {v for v in versions if not any((engine, v) in held for engine in engines)}
     shares = {}
     for engine in engines:
-        own, args = ENGINES[engine].backends, ARGS[engine]
+        own, args = ENGINES[engine].packages, ARGS[engine]
         main = {
             "engine": [engine],
-            "attention_backend": [name for name in backends if name in own] or list(own),
+            "attention_backend": [name for name in backends if name in own],
             "engine_version": [v for v in versions if (engine, v) in held or v in unclaimed],
         }
         chosen = {name: values for name, values in settings.items() if name in args.model_fields}
@@ -124,7 +132,7 @@ def _refuse_strays(engines: list[str], backends: list[str], settings: Axes) -> N
     """A value that no candidate would take must not be ignored."""
     for other in (engine for engine in ENGINES.values() if engine.name not in engines):
         advice = f'To search {other.title}, add "{other.name}" to space.engine.'
-        if stray := next((name for name in backends if name in other.backends), None):
+        if stray := next((name for name in backends if name in other.packages), None):
             raise BadInput(f"{stray} is {other.title}'s. {advice}", "space.attention_backend")
         try:
             refuse_unknown(settings, engines)

@@ -51,6 +51,7 @@ def _page(request: HttpRequest, spec: dict[str, Any], shown: Selection | None) -
         "engines": ENGINES.values(),
         "router": ROUTERS,
         "kv_cache_dtype": SETTINGS["kv_cache_dtype"].choices,
+        "weight_format": SETTINGS["weight_format"].choices,
         "front_end": ("http", "engine"),
         "metrics": METRICS,
         "objectives": OBJECTIVES,

@@ -53,5 +53,20 @@ async function watch(url) {
   else setTimeout(watch, 2000, url);
 }
 
+const tracer = document.getElementById("tracer");
+
+async function followInstall(asked) {
+  const engine = await asked.catch((error) => ({ status: "installing", message: error.message }));
+  const isBusy = engine.status === "installing";
+  tracer.querySelector("[role=status]").textContent = isBusy ? `Installing. ${engine.message}` : engine.message;
+  tracer.querySelectorAll("button").forEach((button) => (button.disabled = isBusy));
+  if (engine.status === "installed" && !form?.elements.name.value) location.reload();
+  else if (engine.status === "installed") tracer.hidden = true;
+  else if (isBusy) setTimeout(() => followInstall(api("GET", tracer.dataset.url)), 1000);
+}
+
+tracer?.querySelector("button")?.addEventListener("click", () => followInstall(api("POST", `${tracer.dataset.url}install/`)));
+if (tracer?.dataset.status === "installing") followInstall(api("GET", tracer.dataset.url));
+
 form?.reset();
 document.querySelectorAll("[data-pending]").forEach((row) => watch(row.dataset.pending));

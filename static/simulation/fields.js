@@ -26,6 +26,7 @@ export function valueOf(control) {
   if (control.type === "checkbox") return control.checked;
   const text = control.value.trim();
   if (!text) return undefined;
+  if ("truth" in control.dataset) return text === "true";
   if ("json" in control.dataset && text.startsWith("{")) return JSON.parse(text);
   const numeric = control.inputMode || "number" in control.dataset;
   return numeric && Number.isFinite(Number(text)) ? Number(text) : text;

@@ -8,6 +8,7 @@ from profiling.costs.attention_model import linear_params
 from simulation.core.costs import HOST_SHAPE, PHASES, StepCosts
 from simulation.core.workload import Workload
 from simulation.engines.sglang.settings import SglangSettings
+from simulation.engines.vllm.cache_groups import CacheGroup
 from simulation.engines.vllm.capacity import blocks_needed
 from simulation.engines.vllm.settings import SchedulerSettings
 
@@ -22,6 +23,11 @@ GROUPS = [
     (9, 40),
     (12, None, 50, 12, None),
 ]
+HYBRID_KINDS = ("none", "align", "all", "align", "chunk", "sizes")
+
+
+def windows(*sizes):
+    return tuple(map(CacheGroup, sizes))
 
 
 def flat_costs(body_ms=10.0, head_ms=0.0, waits_for_gpu=False, **host_ms):
@@ -78,10 +84,30 @@ def random_case(seed):
         enable_chunked_prefill=chunked,
         async_scheduling=rng.random() < 0.6,
         long_prefill_token_threshold=int(rng.choice([0, 0, 11, 32])) if chunked else 0,
-        group_windows=GROUPS[rng.integers(len(GROUPS))],
+        groups=windows(*GROUPS[rng.integers(len(GROUPS))]),
     )
     blocks = blocks_needed(settings, 200) * rng.choice([0.6, 1, 1.5, 3, 6])
     return random_workload(rng), replace(settings, num_gpu_blocks=int(blocks))
+
+
+def random_hybrid_case(seed):
+    """As `random_case`, with recurrent layers, chunked attention or blocks of two sizes."""
+    (workload, plain), full = random_case(seed), CacheGroup()
+    kind = HYBRID_KINDS[seed % len(HYBRID_KINDS)]
+    size, state, changed = plain.block_size, CacheGroup(state=kind), {}
+    if kind == "chunk":
+        groups = (CacheGroup(chunk=size * (1 + seed % 5)),) * 2 + (full,)
+    elif kind == "sizes":
+        wide = CacheGroup(multiple=2 + seed % 3)
+        groups = (*windows(3 + seed % 37, 3 + seed % 37), wide)
+        groups = groups if seed % 5 else (wide._replace(window=20), full)
+    else:
+        groups = (state, state, full) if seed % 5 else (full, state)
+        changed = {"enable_prefix_caching": kind != "none", "enable_chunked_prefill": True}
+        changed["long_prefill_token_threshold"] = plain.long_prefill_token_threshold and 32
+    settings = replace(plain, groups=groups, **changed)
+    share = plain.num_gpu_blocks / blocks_needed(plain, 200)
+    return workload, replace(settings, num_gpu_blocks=int(share * blocks_needed(settings, 200)))
 
 
 def random_workload(rng, size=40, prompts=150, outputs=70):

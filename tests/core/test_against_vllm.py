@@ -1,17 +1,28 @@
 """The compiled scheduler, held to vLLM's own."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
 
 from simulation import vllm_scheduler
 from simulation.core.simulator import ROUTERS, simulate
-from tests.core.helpers import ROOMY, batches, random_case, requests, varied_costs
+from tests.core.helpers import (
+    HYBRID_KINDS,
+    ROOMY,
+    batches,
+    random_case,
+    random_hybrid_case,
+    requests,
+    varied_costs,
+    windows,
+)
 from tests.releases import vllm_changes
 
 # In the last three, a miss in one window group spoils the hit of another with a different window.
 SEEDS = [*range(120), 492, 6828, 16783]
+HYBRID_SEEDS = range(120)
 
 
 @pytest.fixture(autouse=True)
@@ -44,9 +55,25 @@ def test_the_random_engines_preempt_and_share_in_every_kind_of_cache():
         workload, settings = random_case(seed)
         result = simulate(workload, settings, varied_costs())
         if result.preemptions.any() and result.cached_tokens.any():
-            kinds = frozenset("window" if w else "full" for w in settings.group_windows)
+            kinds = frozenset("window" if group.window else "full" for group in settings.groups)
             seen.add((settings.async_scheduling, kinds))
     assert len(seen) == 2 * 3
+
+
+@pytest.mark.parametrize("seed", HYBRID_SEEDS)
+def test_random_hybrid_caches_schedule_the_same_batches(seed):
+    assert_same(*random_hybrid_case(seed))
+
+
+def test_the_random_hybrid_caches_of_every_kind_preempt_and_share():
+    seen = set()
+    for seed in HYBRID_SEEDS:
+        workload, settings = random_hybrid_case(seed)
+        result = simulate(workload, settings, varied_costs())
+        shares = result.cached_tokens.any() or not settings.enable_prefix_caching
+        if result.preemptions.any() and shares:
+            seen.add((settings.async_scheduling, HYBRID_KINDS[seed % len(HYBRID_KINDS)]))
+    assert seen == set(product((False, True), HYBRID_KINDS))
 
 
 @pytest.mark.parametrize("router", ROUTERS)
@@ -61,7 +88,7 @@ def test_an_overloaded_engine_of_real_size_schedules_the_same_batches(groups):
         np.arange(60) / 20, rng.integers(600, 4000, 60), rng.integers(1, 600, 60), strict=True
     )
     workload = requests(*rows, prefix_id=rng.integers(3, size=60), prefix_tokens=[555] * 60)
-    settings = replace(ROOMY, max_model_len=4600, num_gpu_blocks=1500, group_windows=groups)
+    settings = replace(ROOMY, max_model_len=4600, num_gpu_blocks=1500, groups=windows(*groups))
     result = assert_same(workload, settings)
     assert result.preemptions.any()
     assert result.cached_tokens.any()

@@ -5,7 +5,15 @@ import pytest
 
 from simulation.core.simulator import simulate
 from simulation.core.workload import Workload
-from tests.core.helpers import ROOMY, batches, flat_costs, random_case, requests, varied_costs
+from tests.core.helpers import (
+    ROOMY,
+    batches,
+    flat_costs,
+    random_case,
+    requests,
+    varied_costs,
+    windows,
+)
 
 SYNC = replace(ROOMY, async_scheduling=False)
 
@@ -78,7 +86,7 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
 def test_a_sliding_window_gives_back_the_blocks_behind_it():
     workload = requests((0, 16, 500))
     assert run(workload).peak_used_blocks == 33
-    assert run(workload, group_windows=(32,)).peak_used_blocks == 3
+    assert run(workload, groups=windows(32)).peak_used_blocks == 3
 
 
 def test_a_request_longer_than_the_context_or_the_cache_is_rejected():

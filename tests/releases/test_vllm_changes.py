@@ -7,7 +7,7 @@ import pytest
 from simulation import vllm_scheduler
 from simulation.core.simulator import simulate
 from simulation.engines.vllm.graphs import capture_sizes
-from tests.core.helpers import ROOMY, batches, flat_costs, requests
+from tests.core.helpers import ROOMY, batches, flat_costs, requests, windows
 from tests.probe.configs import TINY
 from tests.releases import vllm_changes
 
@@ -31,7 +31,7 @@ def test_a_lone_prompt_escapes_the_threshold_only_in_later_releases():
 def test_the_first_to_share_a_prefix_behind_a_window_misses_it_only_in_later_releases():
     rows = [(second, 512, 1) for second in range(3)]
     workload = requests(*rows, prefix_id=[0] * 3, prefix_tokens=[256] * 3)
-    steps = both_batches(workload, replace(ROOMY, group_windows=(None, 64)))
+    steps = both_batches(workload, replace(ROOMY, groups=windows(None, 64)))
     ours, theirs = ([step[0][1] for step in side if step] for side in steps)
     assert ours == [0, 256, 256]
     assert theirs == [0, 0 if vllm_changes.FEWER_WINDOWS.applies() else 256, 256]

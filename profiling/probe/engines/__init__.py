@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 DEFAULT = "vllm"
 _FOLDERS = (each.name for each in pkgutil.iter_modules(__path__) if each.ispkg)
 NAMES = tuple(dict.fromkeys([DEFAULT, *_FOLDERS]))
+INSTALLED = "installed"  # The file that marks an environment as whole.
+
+environments: Path | None = None  # Their folder. Setting Django up names it.
 
 
 @dataclass(frozen=True)
@@ -87,9 +90,22 @@ def python_variable(engine: str) -> str:
     return f"DOOLY_{engine.upper()}_PYTHON"
 
 
+def own_environment(engine: str) -> Path:
+    """Where Dooly installs the engine."""
+    return Path(environments or "", engine)
+
+
+def python_of(engine: str) -> str | None:
+    """That of the engine's own environment: the one named, or else the one that Dooly installed."""
+    folder = own_environment(engine)
+    is_installed = environments and (folder / INSTALLED).exists()
+    own = str(folder / "bin" / "python") if is_installed else None
+    return os.environ.get(python_variable(engine)) or own
+
+
 def is_offered(engine: str) -> bool:
-    """Whether this host names a Python for the engine, or has it in the running one."""
-    return bool(os.environ.get(python_variable(engine))) or find_spec(engine) is not None
+    """Whether this host has a Python for the engine, or has it in the running one."""
+    return bool(python_of(engine)) or find_spec(engine) is not None
 
 
 def python_path() -> str:
@@ -100,6 +116,6 @@ def python_path() -> str:
 
 def probe_command(engine: str) -> list[str]:
     """Starts the probe in the engine's environment, which need not have Dooly installed."""
-    python = os.environ.get(python_variable(engine))
+    python = python_of(engine)
     start = ["env", f"PYTHONPATH={python_path()}", python] if python else [sys.executable]
     return [*start, "-m", "profiling.probe"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from profiling.costs.formats import SignatureFields
     from profiling.costs.records import Gpu, Trace
 
-AMPERE, ADA, HOPPER = 80, 89, 90
+AMPERE, ADA, HOPPER, BLACKWELL = 80, 89, 90, 100
 FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
 
 
@@ -21,14 +21,23 @@ class Engine(ABC):
     packages: Mapping[str, str]  # By attention backend. The first is its choice on Hopper.
     block_size: int  # Its default.
     fp8: str  # Its name for an 8-bit KV cache.
-    install: str  # How to give Dooly this engine.
+    requirement: str  # For pip.
     own_names: Mapping[str, str] = {}  # Where they are not vLLM's.
     preemption = "preemption"  # Its word for taking a running request's cache away.
     mixes_steps = True  # Prefills and decodes share a step.
     spare_tokens = 0  # Of the context, which a request may not fill.
 
     @property
+    def install(self) -> str:
+        return f"Install it with: dooly install-engine {self.name}"
+
+    @property
     def backends(self) -> tuple[str, ...]:
+        """Those for plain attention."""
+        return self.backends_for(())
+
+    def backends_for(self, kinds: Collection[str]) -> tuple[str, ...]:
+        """Those that can run a model with these kinds of layer, on some GPU."""
         return tuple(self.packages)
 
     def setting(self, name: str) -> str:
@@ -40,7 +49,7 @@ class Engine(ABC):
         return self.fp8 if (name, value) == ("kv_cache_dtype", "fp8") else value
 
     @abstractmethod
-    def preferred_backends(self, gpu: Gpu) -> list[str]:
+    def preferred_backends(self, gpu: Gpu, trace: Trace | None = None) -> list[str]:
         """Its first choice on this GPU comes first."""
 
     @abstractmethod

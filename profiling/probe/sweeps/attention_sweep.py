@@ -8,6 +8,7 @@ from itertools import islice
 import torch
 
 from profiling.costs import attention_model
+from profiling.costs.layers import LAYER_KINDS
 from profiling.probe import Json
 from profiling.probe.errors import ProbeError
 from profiling.probe.results import Sweep
@@ -67,7 +68,9 @@ class AttentionSweep(Bench):
 
     def sweep(self) -> Sweep:
         """Measure in rounds, until the held-out error is small or has stopped falling."""
-        limits, window = self.task["limits"], self.task["signature"]["dims"]["window"]
+        limits, signature = self.task["limits"], self.task["signature"]
+        span = LAYER_KINDS[signature["op"]].span(signature["dims"])
+        fit = partial(attention_model.fit, chunk=signature["dims"].get("chunk"))
         drawn = batches.draw(limits, self.covered, self.build_cache(CACHE_BYTES), self.mixes)
         points: list[Json] = []
         error = math.inf
@@ -78,7 +81,7 @@ class AttentionSweep(Bench):
             if not points:
                 raise ProbeError("no batch fits in the GPU's memory")
             if number < _MOST_ROUNDS:
-                before, error = error, attention_model.fit(points, window, limits)[1] or 0.0
+                before, error = error, fit(points, span, limits)[1] or 0.0
                 if error < TOLERANCE or error > before - _WORTHWHILE_GAIN:
                     break
         reached = [batches.reach(point["at"]["batch"]) for point in points] + [self.covered]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from profiling.costs.errors import CannotAnswer
+from profiling.costs.layers import LAYER_KINDS
 from simulation.engines.sglang.graphs import prefill_sizes
 from simulation.engines.sglang.settings import SglangArgs, SglangSettings
 from simulation.engines.startup import GIB, MemoryBudget, ModelOnGpu, Started, context_length, gib
@@ -43,7 +44,13 @@ def start(args: SglangArgs, model: ModelOnGpu) -> Started:
     """Raises CannotAnswer if SGLang would not start or serve."""
     gpu_bytes, weights = model.gpu.memory_bytes, model.trace.weight_bytes
     tensor_parallel_size = model.configuration.tensor_parallel_size
-    if any(cache.window for cache in model.paged_caches()):
+    if state := next((each for each in model.caches() if each.bytes_per_request), None):
+        raise CannotAnswer(
+            f"{model.configuration.model} uses {LAYER_KINDS[state.kind].title}, which Dooly does "
+            "not simulate on SGLang yet.",
+            "model",
+        )
+    if any(cache.window or cache.chunk for cache in model.caches()):
         raise CannotAnswer(
             f"{model.configuration.model} has sliding-window layers, which Dooly does not "
             "simulate on SGLang.",
@@ -105,7 +112,7 @@ def start(args: SglangArgs, model: ModelOnGpu) -> Started:
 
 
 def _bytes_per_token(model: ModelOnGpu) -> int:
-    caches = model.paged_caches().items()
+    caches = model.caches().items()
     return sum(count * cache.bytes_per_token(model.cache_dtype) for cache, count in caches)
 
 

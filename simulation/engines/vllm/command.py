@@ -10,9 +10,15 @@ from simulation.engines.vllm.settings import EngineArgs
 def command(args: EngineArgs, model: ModelOnGpu) -> list[str]:
     config, trace = model.configuration, model.trace
     words = ["vllm", "serve", config.model, f"--attention-backend={config.attention_backend}"]
+    if trace.is_what_if:  # Only the user can make such a checkpoint.
+        words[2] = f"YOUR_{config.weight_format.upper()}_CHECKPOINT"
+        words.append(f"--served-model-name={config.model}")
     if config.tensor_parallel_size > 1:
         words.append(f"--tensor-parallel-size={config.tensor_parallel_size}")
     if text_only.may_be_multimodal(trace.architecture, trace.model.config):
         words += flags(text_only.engine_args(trace.model.config))
     changed = args.model_dump(include=set(release_of(trace.engine_version).defaults))
-    return words + flags(args.model_dump(exclude_defaults=True) | changed)
+    given = args.model_dump(exclude_defaults=True, exclude={"language_model_only"})
+    if args.enable_prefix_caching == trace.defaults.get("enable_prefix_caching", True):
+        del given["enable_prefix_caching"]
+    return words + flags(given | changed)

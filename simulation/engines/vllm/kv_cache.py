@@ -1,22 +1,32 @@
-"""Which blocks each request holds: prefix hits, admission, growth and sliding windows."""
+"""Which blocks each request holds: prefix hits, admission, growth, and what a group lets go."""
 
-from typing import TYPE_CHECKING, Annotated
+import math
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from simulation.core.prefixes import Prefixes
-from simulation.core.structs import Ints, Struct
+from simulation.core.structs import Ints, Struct, int_record
 from simulation.engines.vllm.block_pool import NULL_BLOCK, BlockPool
 from simulation.engines.vllm.block_tables import BlockTables
-from simulation.engines.vllm.capacity import window_blocks
+from simulation.engines.vllm.capacity import most_blocks
 from simulation.engines.vllm.request import Requests
 
 if TYPE_CHECKING:
     from simulation.engines.vllm.settings import SchedulerSettings
 
-NEVER = 2**60  # as a window, full attention
+NEVER = 2**60
 MAX_BLOCKS = 2**27  # gigabytes of bookkeeping, and far more than a GPU holds
+FREED = 2**31  # Added to a block that a table has let go. It may keep its tokens for a while.
+
+GROUP = int_record(
+    "size",  # the tokens in a block
+    "window",  # NEVER if it has none. A state is a window of 2: a token needs only the last.
+    "chunk",  # 0 if it has none
+    "most_blocks",  # that admission allows for
+    "is_aligned",  # it has a block only where a step ends
+)
 
 
 class KVCache(Struct):
@@ -26,11 +36,14 @@ class KVCache(Struct):
     prefixes: Prefixes
     tables: BlockTables
     pool: BlockPool
-    block_size: int
+    groups: Annotated[NDArray[Any], GROUP, 1]
+    hash_size: int  # prefixes are cached in multiples of this, which whole blocks fill
     caching: bool
-    windows: Ints  # by group
-    most_blocks: Ints  # by group: the most that one request holds at a time
     hits: Annotated[NDArray[np.uint32], np.uint32, 2]  # [group, position], from the last look-up
+    attention_hit: int  # the tokens that full attention alone had then
+    state_group: int  # one of recurrent layers, or -1
+    unwritten: Ints  # the keys of its blocks that the step being scheduled will fill
+    num_unwritten: int
 
     def __init__(
         self,
@@ -41,173 +54,244 @@ class KVCache(Struct):
         tables: BlockTables,
     ) -> None:
         """`widths` are those of the requests that it may be asked to serve."""
-        windows = settings.group_windows
+        groups, length = settings.groups, settings.max_model_len
         self.requests, self.prefixes, self.tables = requests, prefixes, tables
         # A pool that holds every request at once never evicts, so a larger one behaves the same.
-        num_blocks = min(settings.num_gpu_blocks, int(widths.sum()) * len(windows) + 1)
+        num_blocks = min(settings.num_gpu_blocks, int(widths.sum()) * len(groups) + 1)
         if num_blocks > MAX_BLOCKS:
             raise ValueError(f"A KV cache of more than {MAX_BLOCKS:,} blocks cannot be simulated.")
-        self.pool = BlockPool(num_blocks)
-        self.block_size, self.caching = settings.block_size, settings.enable_prefix_caching
-        self.windows = np.array([window or NEVER for window in windows])
-        self.most_blocks = np.array(
-            [window_blocks(settings, w, settings.max_model_len) if w else NEVER for w in windows]
-        )
-        self.hits = np.empty((len(windows), widths.max(initial=0)), np.uint32)
+        self.pool, self.caching = BlockPool(num_blocks), settings.enable_prefix_caching
+        self.hash_size = settings.block_size * math.lcm(*(group.multiple for group in groups))
+        rows = [
+            (
+                group.block_tokens(settings.block_size, length),
+                2 if group.state in ("align", "all") else group.window or NEVER,
+                group.chunk or 0,
+                most_blocks(settings, group, length),
+                group.state == "align",
+            )
+            for group in groups
+        ]
+        self.groups = np.array(rows, GROUP)
+        self.hits = np.empty((len(groups), widths.max(initial=0)), np.uint32)
+        self.state_group = next((at for at, group in enumerate(groups) if group.state), -1)
+        room = settings.max_num_batched_tokens // settings.block_size + 2 * settings.max_num_seqs
+        self.unwritten = np.empty(2 * room if self.state_group >= 0 else 0, np.int64)
 
     def longest_hit(self, index: int) -> int:
         """The tokens of a waiting request that need no computing. Leaves their blocks in `hits`."""
         if not self.caching:
             return 0
-        request = self.requests[index]
+        request, groups = self.requests[index], self.groups
         tokens = request.num_tokens - 1  # the last is always computed, for its logits
         if not request.was_preempted:
             tokens = min(tokens, self.prefixes.shared_tokens[index])
-        blocks = tokens // self.block_size
-        for group in range(len(self.windows)):
-            if self.windows[group] == NEVER:
-                blocks = self._leading_hits(index, group, blocks)
+        tokens -= tokens % self.hash_size
+        for group in range(len(groups)):
+            if groups[group].window == NEVER and not groups[group].chunk:
+                tokens = self._leading_hit(index, group, tokens)
+        self.attention_hit = tokens
         settled = False
         while not settled:  # a shorter hit in one group moves the window of every other
-            settled = True
-            for group in range(len(self.windows)):
-                if self.windows[group] != NEVER:
-                    found = self._window_hits(index, group, blocks)
-                    settled, blocks = settled and found == blocks, found
-        return blocks * self.block_size
+            before = tokens
+            for group in range(len(groups)):
+                if groups[group].chunk:
+                    tokens = self._leading_hit(index, group, tokens)
+                elif groups[group].window != NEVER:
+                    tokens = self._window_hit(index, group, tokens)
+            settled = tokens == before
+        return tokens
 
     def admit(self, index: int, hit_tokens: int, new_tokens: int) -> bool:
         """Give a waiting request its hits and its first blocks, if all its tokens would fit."""
-        request, pool, groups = self.requests[index], self.pool, len(self.windows)
-        hit_blocks = hit_tokens // self.block_size
-        all_blocks = self._blocks_for(request.num_tokens)
-        needed_now = groups * (self._blocks_for(hit_tokens + new_tokens) - hit_blocks)
-        needed_in_all = revived = 0
-        for group in range(groups):
-            needed_in_all += max(min(all_blocks, self.most_blocks[group]) - hit_blocks, 0)
-            for position in range(self._first_in_window(group, hit_tokens), hit_blocks):
+        request, pool, groups = self.requests[index], self.pool, self.groups
+        if hit_tokens and self._is_unwritten(index, hit_tokens):
+            return False
+        needed_now = needed_in_all = revived = 0
+        for group in range(len(groups)):
+            hit_blocks = hit_tokens // groups[group].size
+            needed_now += self._blocks_to_add(group, hit_blocks, hit_tokens + new_tokens)
+            most = min(request.num_tokens, groups[group].most_blocks * groups[group].size)
+            tokens = request.num_tokens if groups[group].is_aligned else most
+            needed_in_all += self._blocks_to_add(group, hit_blocks, tokens)
+            for position in range(self._first_needed(group, hit_tokens), hit_blocks):
                 revived += pool.blocks[self.hits[group, position]].users == 0
         if max(needed_now, needed_in_all) + revived > pool.num_free:
             return False
 
-        request.table = self.tables.reserve(groups * request.width)
-        for group in range(groups):
-            table, first = self._table(index, group), self._first_in_window(group, hit_tokens)
+        request.table = self.tables.reserve(len(groups) * request.width)
+        for group in range(len(groups)):
+            table, first = self._table(index, group), self._first_needed(group, hit_tokens)
             table[:first] = NULL_BLOCK
-            for position in range(first, hit_blocks):
+            for position in range(first, hit_tokens // groups[group].size):
                 table[position] = self.hits[group, position]
                 pool.use(table[position])
-        request.computed = request.slots = request.hashed = request.slid = hit_tokens
-        request.slide_at = 0
+        request.computed = request.slots = request.hashed = hit_tokens
+        request.slide_at, request.last_state = 0, -1
         return self.grow(index, new_tokens)
 
     def grow(self, index: int, new_tokens: int) -> bool:
         """Make room for a running request's next tokens, or say that there is none."""
-        request = self.requests[index]
+        request, groups = self.requests[index], self.groups
         if request.computed - request.in_flight >= request.slide_at:
             self._slide(index)
         end = request.computed + new_tokens
         if end > request.slots:
-            held, wanted = request.slots // self.block_size, self._blocks_for(end)
-            if (wanted - held) * len(self.windows) > self.pool.num_free:
+            needed, slots = 0, NEVER
+            for group in range(len(groups)):
+                needed += self._blocks_to_add(group, self._blocks_for(group, request.slots), end)
+            if needed > self.pool.num_free:
                 return False
-            for group in range(len(self.windows)):
-                table = self._table(index, group)
-                for position in range(held, wanted):
-                    table[position] = self.pool.take()
-            request.slots = wanted * self.block_size
+            for group in range(len(groups)):
+                slots = min(slots, self._add_blocks(index, group, end))
+            request.slots = slots
         self.cache_full_blocks(index, min(end, request.num_tokens))
         return True
 
     def cache_full_blocks(self, index: int, tokens: int) -> None:
         """Offer the prefix cache the full blocks among a request's first `tokens` tokens."""
         request = self.requests[index]
-        if tokens < request.hashed + self.block_size:
+        if tokens < request.hashed + self.hash_size:
             return
-        first, last = request.hashed // self.block_size, tokens // self.block_size
-        request.hashed = last * self.block_size
+        start, request.hashed = request.hashed, tokens - tokens % self.hash_size
         if not self.caching:
             return
         # A block that no one shares can only be hit after a preemption, so is listed only then.
         listed_tokens = NEVER if request.was_preempted else self.prefixes.shared_tokens[index]
-        for group in range(len(self.windows)):
-            table = self._table(index, group)
-            for position in range(first, last):
-                self.pool.blocks[table[position]].key = self._key(index, group, position)
-                if (position + 1) * self.block_size <= listed_tokens:
+        for group in range(len(self.groups)):
+            table, size = self._table(index, group), self.groups[group].size
+            for position in range(start // size, request.hashed // size):
+                if not NULL_BLOCK < table[position] < FREED or not self._can_be_hit(
+                    group, position
+                ):
+                    continue
+                self.pool.blocks[table[position]].key = key = self._key(index, group, position)
+                if (position + 1) * size <= listed_tokens:
                     self.pool.enlist(table[position])
+                if group == self.state_group and self.num_unwritten < len(self.unwritten):
+                    self.unwritten[self.num_unwritten] = key
+                    self.num_unwritten += 1
 
     def preempt(self, index: int) -> None:
         """Free a request's blocks, such that it can hit those that survive until it resumes."""
         request = self.requests[index]
         if self.caching and not request.was_preempted:
-            first = self.prefixes.shared_tokens[index] // self.block_size
-            for group in range(len(self.windows)):
-                table = self._table(index, group)
-                for position in range(first, request.hashed // self.block_size):
-                    if self.pool.blocks[table[position]].key == self._key(index, group, position):
-                        self.pool.enlist(table[position])
+            for group in range(len(self.groups)):
+                table, size = self._table(index, group), self.groups[group].size
+                first = self.prefixes.shared_tokens[index] // size
+                for position in range(first, request.hashed // size):
+                    block = table[position] % FREED
+                    if self.pool.blocks[block].key == self._key(index, group, position):
+                        self.pool.enlist(block)
         request.was_preempted = True
         self.free(index)
 
     def free(self, index: int) -> None:
+        """Last block first, so that the end of a prefix is evicted before its start."""
         request = self.requests[index]
-        for group in range(len(self.windows)):
-            first = self._first_in_window(group, request.slid)
-            self._release(index, group, first, request.slots // self.block_size)
-        self.tables.give_back(request.table, len(self.windows) * request.width)
+        for group in range(len(self.groups)):
+            table = self._table(index, group)
+            for position in range(self._blocks_for(group, request.slots) - 1, -1, -1):
+                if NULL_BLOCK < table[position] < FREED:
+                    self.pool.release(table[position])
+        self.tables.give_back(request.table, len(self.groups) * request.width)
+
+    def _blocks_to_add(self, group: int, held: int, tokens: int) -> int:
+        missing = max(self._blocks_for(group, tokens) - held, 0)
+        return min(missing, 1) if self.groups[group].is_aligned else missing
+
+    def _add_blocks(self, index: int, group: int, tokens: int) -> int:
+        """Returns the tokens that its blocks in this group then hold."""
+        request, table = self.requests[index], self._table(index, group)
+        held, wanted = self._blocks_for(group, request.slots), self._blocks_for(group, tokens)
+        if self.groups[group].is_aligned and wanted > held:
+            table[held : wanted - 1] = NULL_BLOCK
+            request.last_state, held = held - 1, wanted - 1
+        for position in range(held, wanted):
+            table[position] = self.pool.take()
+        return wanted * self.groups[group].size
 
     def _slide(self, index: int) -> None:
         """Free the blocks behind each window. Steps in flight still read theirs."""
         request = self.requests[index]
-        finished = request.computed - request.in_flight
+        finished = max(request.computed - request.in_flight, 0)
         request.slide_at = NEVER
-        for group in range(len(self.windows)):
-            first = self._first_in_window(group, finished)
-            self._release(index, group, self._first_in_window(group, request.slid), first)
-            next_at = (first + 1) * self.block_size + self.windows[group] - 1
+        for group in range(len(self.groups)):
+            table, first = self._table(index, group), self._first_needed(group, finished)
+            position, own = first - 1, self.groups[group]
+            while position >= 0 and self._let_go(table, position):
+                position -= 1
+            if own.is_aligned and 0 <= request.last_state < first:
+                self._let_go(table, request.last_state)
+            next_at = (first + 1) * own.size + own.window - 1
+            if own.chunk:
+                next_at = (finished // own.chunk + 1) * own.chunk
             request.slide_at = min(request.slide_at, next_at)
-        request.slid = finished
 
-    def _release(self, index: int, group: int, first: int, last: int) -> None:
-        """Last block first, so that the end of a prefix is evicted before its start."""
-        table, pool = self._table(index, group), self.pool
-        for position in range(last - 1, first - 1, -1):
-            pool.release(table[position])
+    def _let_go(self, table: NDArray[np.uint32], position: int) -> bool:
+        """False if it has no block there."""
+        if not NULL_BLOCK < table[position] < FREED:
+            return False
+        self.pool.release(table[position])
+        table[position] += FREED
+        return True
 
-    def _leading_hits(self, index: int, group: int, limit: int) -> int:
-        for position in range(limit):
+    def _leading_hit(self, index: int, group: int, tokens: int) -> int:
+        size = self.groups[group].size
+        for position in range(self._first_needed(group, tokens), tokens // size):
             if not self._look_up(index, group, position):
-                return position
-        return limit
+                return position * size // self.hash_size * self.hash_size
+        return tokens
 
-    def _window_hits(self, index: int, group: int, limit: int) -> int:
-        """The longest prefix, in blocks, whose last window is cached."""
-        needed = self._blocks_for(self.windows[group] - 1)
-        end = limit
-        for position in range(limit - 1, -1, -1):
+    def _window_hit(self, index: int, group: int, tokens: int) -> int:
+        """The longest prefix whose last window is cached."""
+        size = self.groups[group].size
+        needed, end = self._blocks_for(group, self.groups[group].window - 1), tokens // size
+        for position in range(end - 1, -1, -1):
+            if position >= end:
+                continue
             if not self._look_up(index, group, position):
-                end = position
+                end = position - position % (self.hash_size // size)
             elif end - position == needed:
                 break
-        return end
+        return end * size
+
+    def _can_be_hit(self, group: int, position: int) -> bool:
+        """Whether it lies in the window of a place where a hit can end."""
+        size = self.groups[group].size
+        if size == self.hash_size:
+            return True
+        later = -(position + 1) % (self.hash_size // size)
+        return later < self._blocks_for(group, self.groups[group].window - 1)
+
+    def _is_unwritten(self, index: int, tokens: int) -> bool:
+        """Attention can read what the same step writes, but a recurrent layer cannot."""
+        if self.state_group < 0:
+            return False
+        key = self._key(index, self.state_group, tokens // self.groups[self.state_group].size - 1)
+        for at in range(self.num_unwritten):  # noqa: SIM110 (Numba compiles no generators)
+            if self.unwritten[at] == key:
+                return True
+        return False
 
     def _look_up(self, index: int, group: int, position: int) -> bool:
         self.hits[group, position] = block_id = self.pool.find(self._key(index, group, position))
         return block_id != NULL_BLOCK
 
     def _key(self, index: int, group: int, position: int) -> int:
-        node = self.prefixes.node(index, (position + 1) * self.block_size)
-        return (node * len(self.windows) + group) << 32 | position
+        node = self.prefixes.node(index, (position + 1) * self.groups[group].size)
+        return (node * len(self.groups) + group) << 32 | position
 
     def _table(self, index: int, group: int) -> NDArray[np.uint32]:
         request = self.requests[index]
         start = request.table + group * request.width
         return self.tables.entries[start : start + request.width]
 
-    def _first_in_window(self, group: int, tokens: int) -> int:
+    def _first_needed(self, group: int, tokens: int) -> int:
         """The first block that the token after `tokens` attends to."""
-        return max(tokens - self.windows[group] + 1, 0) // self.block_size
+        own = self.groups[group]
+        skipped = tokens - tokens % own.chunk if own.chunk else max(tokens - own.window + 1, 0)
+        return skipped // own.size
 
-    def _blocks_for(self, tokens: int) -> int:
-        return (tokens + self.block_size - 1) // self.block_size
+    def _blocks_for(self, group: int, tokens: int) -> int:
+        return (tokens + self.groups[group].size - 1) // self.groups[group].size

@@ -1,5 +1,6 @@
 """How vLLM divides a GPU's memory at start-up. What is left over becomes the KV cache."""
 
+from profiling.costs.layers import INDEXER, LAYER_KINDS, MLA, SPARSE_MLA
 from simulation.engines.startup import GIB, MemoryBudget, ModelOnGpu
 from simulation.engines.vllm.graphs import capture_sizes
 from simulation.engines.vllm.settings import SchedulerSettings
@@ -8,6 +9,7 @@ from simulation.engines.vllm.settings import SchedulerSettings
 LIBRARY_BYTES = 0.22 * GIB
 # The device memory of a CUDA graph, and of each kernel in it, as measured on an H100.
 GRAPH_BYTES, KERNEL_BYTES = 105_000, 3_500
+INDEXER_LOGITS_BYTES = 2**29
 
 
 def memory_budget(
@@ -18,12 +20,13 @@ def memory_budget(
     This is a first start. With its compiled model on disk, vLLM may find a little more room.
     """
     trace, tokens = model.trace, settings.max_num_batched_tokens
-    body = tokens * trace.activation_bytes_per_token
+    passing, kept = _mla_workspaces(model, settings)
+    body = tokens * trace.activation_bytes_per_token + passing
     head = settings.max_num_seqs * max(
         trace.activation_bytes_per_request, model.sampler_bytes_per_request
     )
     compiler = trace.compiler_bytes + tokens * trace.compiler_bytes_per_token
-    workspace = tokens * trace.workspace_bytes_per_token  # Kept for good, so it adds to either.
+    workspace = max(tokens * trace.workspace_bytes_per_token, kept)  # It stays, so adds to either.
     return MemoryBudget(
         total=model.gpu.memory_bytes,
         utilization=utilization,
@@ -31,6 +34,22 @@ def memory_budget(
         activations=max(max(body, head) + workspace, compiler),
         overhead=LIBRARY_BYTES + _graph_bytes(model, settings),
     )
+
+
+def _mla_workspaces(model: ModelOnGpu, settings: SchedulerSettings) -> tuple[float, float]:
+    """What the profiling pass sets aside for expanding latents, and what an indexer keeps."""
+    if not model.trace.kinds & {MLA, SPARSE_MLA}:
+        return 0, 0
+    dims = {each["signature"]["op"]: each["signature"]["dims"] for each in model.trace.operations}
+    mla, blocks = dims.get(MLA) or dims[SPARSE_MLA], settings.max_num_seqs * settings.block_size
+    tokens = max(min(max(8 * settings.max_model_len, 4 * blocks), 2**16), blocks)
+    expanded = 2 * tokens * mla["num_heads"] * (mla["qk_nope_head_dim"] + mla["v_head_dim"])
+    if INDEXER not in dims:
+        return expanded, 0
+    keys = (
+        40 * settings.max_model_len * LAYER_KINDS[INDEXER].cache(dims[INDEXER]).elements_per_token
+    )
+    return max(expanded, INDEXER_LOGITS_BYTES), keys
 
 
 def _graph_bytes(model: ModelOnGpu, settings: SchedulerSettings) -> float:

@@ -19,7 +19,9 @@ REQUEST = int_record(
     "slots",  # tokens that its blocks can hold
     "hashed",  # tokens in its blocks that have been given a key for the prefix cache
     "slide_at",  # finished tokens at which a sliding window next leaves a block behind
-    "slid",  # finished tokens when its windows last moved
+    "last_state",  # the position of the aligned state before its newest, or -1
+    "shared_end",  # where attention's hit ended at its admission, if that was past the states'
+    "prompt_tokens",
     "table",  # where its block tables start
     "width",  # the length of its table in each cache group
     "status",
@@ -30,7 +32,7 @@ Requests = Annotated[NDArray[Any], REQUEST, 1]
 
 def new_requests(workload: Workload, block_size: int) -> Requests:
     requests = np.zeros(len(workload), REQUEST)
-    requests["num_tokens"] = workload.input_tokens
+    requests["num_tokens"] = requests["prompt_tokens"] = workload.input_tokens
     requests["final_tokens"] = final = workload.input_tokens + workload.output_tokens
     requests["width"] = -(-(final - 1) // block_size)  # the last token is never computed
     return requests

@@ -32,6 +32,7 @@ class Scheduler(Struct):
     token_budget: int
     longest_chunk: int
     chunked_prefill: bool
+    aligns_states: bool
 
     def __init__(
         self, settings: "SchedulerSettings", cache: KVCache, waiting: RequestQueue
@@ -41,6 +42,7 @@ class Scheduler(Struct):
         self.token_budget = settings.max_num_batched_tokens
         self.longest_chunk = settings.long_prefill_token_threshold or settings.max_model_len
         self.chunked_prefill = settings.enable_chunked_prefill
+        self.aligns_states = any(group.state == "align" for group in settings.groups)
 
     def has_room(self) -> bool:
         return True
@@ -53,7 +55,7 @@ class Scheduler(Struct):
         self.waiting.append(index)
 
     def schedule(self, batch: Batch) -> None:
-        batch.num_admitted = batch.num_preempted = 0
+        batch.num_admitted = batch.num_preempted = self.cache.num_unwritten = 0
         self._schedule_running(batch)
         if self.waiting.size and not batch.num_preempted:
             self._schedule_waiting(batch)
@@ -61,7 +63,7 @@ class Scheduler(Struct):
         batch.used_blocks = self.cache.pool.num_used()
 
     def update(self, batch: Batch) -> None:
-        requests, cache, block_size = self.requests, self.cache, self.cache.block_size
+        requests, cache, hash_size = self.requests, self.cache, self.cache.hash_size
         indices, scheduled, yields = batch.request, batch.scheduled, batch.yields
         for row in range(batch.size):
             index = indices[row]
@@ -72,13 +74,13 @@ class Scheduler(Struct):
             request.num_tokens += 1
             request.placeholders -= 1
             known = request.computed - request.placeholders
-            if known >= request.hashed + block_size and request.status == RUNNING:
+            if known >= request.hashed + hash_size and request.status == RUNNING:
                 cache.cache_full_blocks(index, known)
             if request.num_tokens == request.final_tokens:
                 self._finish(index)
 
     def _schedule_running(self, batch: Batch) -> None:
-        requests, running, block_size = self.requests, self.running, self.cache.block_size
+        requests, running, hash_size = self.requests, self.running, self.cache.hash_size
         budget, longest_chunk = self.token_budget, self.longest_chunk
         position = rows = 0
         while position < self.num_running and budget > 0:
@@ -88,12 +90,14 @@ class Scheduler(Struct):
             # A token still being sampled is scheduled unseen, unless it is the last.
             goal = min(request.num_tokens + request.placeholders, request.final_tokens - 1)
             new = min(goal - request.computed, longest_chunk, budget)
+            if self.aligns_states:
+                new = self._aligned(index, request.computed, new)
             if new == 0:
                 continue
             end = request.computed + new
             cache_changes = (
                 end > request.slots
-                or min(end, request.num_tokens) >= request.hashed + block_size
+                or min(end, request.num_tokens) >= request.hashed + hash_size
                 or request.computed - request.in_flight >= request.slide_at
             )
             if cache_changes and not self._make_room(batch, index, new):
@@ -129,7 +133,11 @@ class Scheduler(Struct):
             if new > budget and not self.chunked_prefill:
                 return
             new = min(new, budget)
-            if not self.cache.admit(index, hit, new):
+            if self.aligns_states:
+                longer = self.cache.attention_hit
+                self.requests[index].shared_end = longer if longer > hit else 0
+                new = self._aligned(index, hit, new)
+            if new == 0 or not self.cache.admit(index, hit, new):
                 return
             self.requests[index].status = RUNNING
             self.running[self.num_running] = self.waiting.pop()
@@ -138,6 +146,26 @@ class Scheduler(Struct):
             self._write_row(batch, batch.size, index, new)
             batch.size += 1
             batch.tokens += new
+
+    def _aligned(self, index: int, start: int, new_tokens: int) -> int:
+        """Cut a prompt's chunk where a state is worth caching, since only a step's last is kept."""
+        request, size = self.requests[index], self.cache.hash_size
+        if start >= max(request.prompt_tokens, request.num_tokens - 1):
+            return new_tokens
+        end, last_edge = start + new_tokens, request.num_tokens - request.num_tokens % size
+        if end < last_edge:
+            end -= end % size
+        next_edge = start - start % size + size
+        shared_edge = start + (request.shared_end - start) // size * size
+        stops = (
+            next_edge if start % size and next_edge <= last_edge else 0,
+            last_edge,
+            shared_edge if start < request.shared_end < end else 0,
+        )
+        for stop in stops:
+            if start < stop < end:
+                end = stop
+        return max(end - start, 0)
 
     def _write_row(self, batch: Batch, row: int, index: int, new_tokens: int) -> None:
         request = self.requests[index]
@@ -174,7 +202,7 @@ def new_schedulers(
     """A scheduler for each replica. They share the requests, as each goes to only one."""
     requests = new_requests(workload, settings.block_size)
     widths = requests["width"][accepted]
-    tables = BlockTables(widths * len(settings.group_windows), settings.max_num_seqs * count)
+    tables = BlockTables(widths * len(settings.groups), settings.max_num_seqs * count)
     behind = np.empty(len(workload), np.int64)
     caches = (KVCache(settings, requests, widths, prefixes, tables) for _ in range(count))
     return [Scheduler(settings, cache, RequestQueue(behind)) for cache in caches]

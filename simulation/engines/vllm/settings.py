@@ -1,7 +1,7 @@
 """vLLM's settings: those that a user gives, and those that its scheduler gets once started."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from simulation.core.structs import Ints
 from simulation.core.workload import Workload
 from simulation.engines.args import Args, Requests, Tokens, profiled_args
 from simulation.engines.vllm import capacity, scheduler
+from simulation.engines.vllm.cache_groups import CacheGroup
 from simulation.engines.vllm.graphs import capture_sizes
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ else:
 class Scheduling:
     """The settings that reach the scheduler as they are given."""
 
-    block_size: Annotated[int, Field(ge=16, le=1024, multiple_of=16)] = VLLM.block_size
+    block_size: Annotated[int, Field(ge=16, le=2**16, multiple_of=16)] = VLLM.block_size
     long_prefill_token_threshold: Annotated[int, Field(ge=0, le=2**24)] = 0
     max_cudagraph_capture_size: Annotated[
         Requests | None,
@@ -34,7 +35,6 @@ class Scheduling:
             description="The most tokens in a CUDA graph. Default: twice max_num_seqs, up to 512."
         ),
     ] = None
-    enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
     async_scheduling: bool = True
 
@@ -55,7 +55,16 @@ class EngineArgs(_Profiled, Scheduling):  # type: ignore[misc]
         description="The most requests that run at once. Default: the engine's.",
     )
     gpu_memory_utilization: float = Field(default=0.92, gt=0, le=1)
+    kv_cache_memory_bytes: Annotated[int, Field(ge=1, le=2**50)] | None = Field(
+        default=None, description="The cache on each GPU, in place of gpu_memory_utilization."
+    )
     num_gpu_blocks_override: Annotated[int, Field(ge=1, le=2**24)] | None = None
+    enable_prefix_caching: bool | None = Field(
+        default=None, description="Default: on, but off for a model with recurrent layers."
+    )
+    language_model_only: Literal[True] | None = Field(
+        default=None, description="Only a model's text part is ever predicted."
+    )
 
     @property
     def prompt_tokens_per_turn(self) -> int:
@@ -74,8 +83,8 @@ class SchedulerSettings(Scheduling):
     max_num_batched_tokens: int = 8192
     max_num_seqs: int = 1024
     enforce_eager: bool = False
-    # The sliding window of each KV cache group; None is full attention.
-    group_windows: tuple[int | None, ...] = (None,)
+    enable_prefix_caching: bool = True
+    groups: tuple[CacheGroup, ...] = (CacheGroup(),)
 
     def __post_init__(self) -> None:
         positive = "max_model_len num_gpu_blocks max_num_batched_tokens max_num_seqs block_size"
@@ -84,8 +93,9 @@ class SchedulerSettings(Scheduling):
                 raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
         if self.long_prefill_token_threshold < 0:
             raise ValueError("long_prefill_token_threshold must not be negative.")
-        if not self.group_windows or any(w is not None and w < 2 for w in self.group_windows):
-            raise ValueError("group_windows needs a group, and each window at least 2 tokens.")
+        if not self.groups or any(group.window in (0, 1) for group in self.groups):
+            raise ValueError("groups needs a group, and each window at least 2 tokens.")
+        self._check_states()
         budget = f"max_num_batched_tokens ({self.max_num_batched_tokens})"
         if self.max_num_batched_tokens < self.max_num_seqs:
             raise ValueError(f"{budget} must be at least max_num_seqs ({self.max_num_seqs}).")
@@ -93,6 +103,20 @@ class SchedulerSettings(Scheduling):
             raise ValueError(
                 f"Without chunked prefill, {budget} must be at least "
                 f"max_model_len ({self.max_model_len})."
+            )
+
+    def _check_states(self) -> None:
+        modes = {group.state for group in self.groups} - {None}
+        if modes and ("none" in modes) == self.enable_prefix_caching:
+            raise ValueError("Recurrent layers keep one state just if prefix caching is off.")
+        chunk = self.long_prefill_token_threshold or self.max_num_batched_tokens
+        fits = self.enable_chunked_prefill and self.block_size <= min(
+            chunk, self.max_num_batched_tokens
+        )
+        if "align" in modes and not fits:
+            raise ValueError(
+                "With prefix caching this model needs chunked prefill, in chunks of at least its "
+                f"block size of {self.block_size:,} tokens."
             )
 
     @property
@@ -109,7 +133,9 @@ class SchedulerSettings(Scheduling):
 
     def graph_tables(self) -> tuple[Ints, Ints]:
         padded = padding(capture_sizes(self))
-        return padded[padded <= self.max_num_seqs], padded  # a request's slot for each token
+        # A full graph has a request's slot for each token, and cannot hold chunked attention.
+        slots = 0 if any(group.chunk for group in self.groups) else self.max_num_seqs
+        return padded[padded <= slots], padded
 
     def reserved_tokens(self, result: Result) -> float:
         return 0

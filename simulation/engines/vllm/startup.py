@@ -1,18 +1,23 @@
 """Starts a configuration as vLLM would: fills in its defaults, sizes its cache, or refuses it."""
 
+import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 from typing import Any
 
 from profiling.costs.configuration import Configuration
+from profiling.costs.engines import VLLM
 from profiling.costs.errors import CannotAnswer
+from profiling.probe.engines.vllm.description import MLA_BACKENDS
 from simulation.engines.startup import MemoryBudget, ModelOnGpu, Started, context_length, gib
-from simulation.engines.vllm.capacity import blocks_needed, cache_layout
+from simulation.engines.vllm.cache_groups import StateMode, cache_layout, hybrid_block_size
+from simulation.engines.vllm.capacity import blocks_needed
 from simulation.engines.vllm.memory import memory_budget
 from simulation.engines.vllm.releases import MODELLED, release_of
 from simulation.engines.vllm.settings import EngineArgs, SchedulerSettings
 
-FILLED = ("max_model_len", "max_num_batched_tokens", "max_num_seqs")
+FILLED = ("max_model_len", "max_num_batched_tokens", "max_num_seqs", "enable_prefix_caching")
+SURE_SHARE = 0.95
 
 
 def start(args: EngineArgs, model: ModelOnGpu) -> Started:
@@ -30,6 +35,23 @@ def start(args: EngineArgs, model: ModelOnGpu) -> Started:
             f"max_model_len was lowered from the model's {length:,} to {longest:,} tokens, "
             "which is what the KV cache holds. vLLM will not start without that flag."
         )
+    if found.lacks_states:
+        blocks, usual = found.settings.num_gpu_blocks, found.settings.max_num_seqs
+        if args.max_num_seqs:
+            raise CannotAnswer(
+                f"vLLM needs a cache block for each request's recurrent state, and has {blocks:,}. "
+                f"Lower max_num_seqs to {blocks:,}.",
+                "engine_args.max_num_seqs",
+            )
+        # A real start may find a few blocks less.
+        fewer = args.model_copy(update={"max_num_seqs": max(int(blocks * SURE_SHARE), 1)})
+        found = _attempt(fewer, model, found.settings.max_model_len)
+        warnings.append(
+            f"max_num_seqs was lowered from {usual:,} to {fewer.max_num_seqs:,}, since vLLM needs "
+            "a cache block for each request's recurrent state. It will not start without that flag."
+        )
+    if trace.model.config.get("vision_config") or trace.model.config.get("audio_config"):
+        warnings.append("Only text is predicted. The launch command turns its other encoders off.")
     if not (release := release_of(trace.engine_version)).validated:
         warnings.append(
             f"No run of vLLM {trace.engine_version} has been validated. It is simulated with the "
@@ -39,6 +61,8 @@ def start(args: EngineArgs, model: ModelOnGpu) -> Started:
     settings = found.settings
     _check_settings(args, found)
     chosen = {name: getattr(settings, name) for name in FILLED} | {"dtype": trace.dtype}
+    chosen |= {"block_size": settings.block_size}
+    chosen |= {"kv_cache_dtype": trace.kv_cache_dtype(config.kv_cache_dtype)}
     return Started(settings, found.memory, chosen, tuple(warnings))
 
 
@@ -68,19 +92,61 @@ class _Attempt:
             needed <= self.settings.num_gpu_blocks and self.memory.kv_cache >= self.bytes_per_block
         )
 
+    @property
+    def lacks_states(self) -> bool:
+        """Capturing the graph of a full decode step takes a block for each of its requests."""
+        settings = self.settings
+        has_states = any(group.state for group in settings.groups) and not settings.enforce_eager
+        return has_states and settings.max_num_seqs > settings.num_gpu_blocks
+
 
 def _attempt(args: EngineArgs, model: ModelOnGpu, max_model_len: int) -> _Attempt:
-    tokens, seqs = _batch_limits(args, model, max_model_len)
+    usual = {name: v for name, v in model.trace.defaults.items() if getattr(args, name, 0) is None}
+    given: dict[str, Any] = args.passed_to(SchedulerSettings) | usual
+    caching = given["enable_prefix_caching"] is not False
+    mode, given["block_size"] = _state_mode_and_block_size(args, model, caching)
+    layout = cache_layout(model.caches(), given["block_size"], model.cache_dtype, mode)
+    chosen = max_model_len, *_batch_limits(args, model, max_model_len), caching
+    given |= zip(FILLED, chosen, strict=True)
     try:
-        layout = cache_layout(model.paged_caches(), args.block_size, model.cache_dtype)
-        chosen = dict(zip(FILLED, (max_model_len, tokens, seqs), strict=True))
-        given: dict[str, Any] = args.passed_to(SchedulerSettings) | chosen
-        settings = SchedulerSettings(**given, num_gpu_blocks=1, group_windows=layout.group_windows)
+        settings = SchedulerSettings(**given, num_gpu_blocks=1, groups=layout.groups)
     except ValueError as error:
         raise CannotAnswer(str(error), "engine_args") from None
     memory = memory_budget(model, settings, args.gpu_memory_utilization)
+    if args.kv_cache_memory_bytes:
+        memory = _with_cache_of(args.kv_cache_memory_bytes, memory)
     blocks = args.num_gpu_blocks_override or max(int(memory.kv_cache // layout.bytes_per_block), 1)
     return _Attempt(replace(settings, num_gpu_blocks=blocks), memory, layout.bytes_per_block)
+
+
+def _state_mode_and_block_size(
+    args: EngineArgs, model: ModelOnGpu, caching: bool
+) -> tuple[StateMode, int]:
+    """A backend may need larger blocks than the default, and a recurrent state larger still."""
+    name, caches, size = model.configuration.attention_backend, model.caches(), args.block_size
+    if (backend := MLA_BACKENDS.get(name)) and size % backend.block_size:
+        if size != VLLM.block_size:
+            reason = f"{name} needs a multiple of {backend.block_size}."
+            raise CannotAnswer(reason, "engine_args.block_size")
+        size = backend.block_size
+    mode: StateMode = "none"
+    if caching and any(cache.bytes_per_request for cache in caches):
+        if not any(cache.elements_per_token for cache in caches):
+            reason = "It is not modelled for a model whose layers are all recurrent."
+            raise CannotAnswer(reason, "engine_args.enable_prefix_caching")
+        chunk = model.trace.defaults.get("mamba_chunk_size")
+        mode, size = ("all", math.lcm(chunk, size)) if chunk else ("align", size)
+    return mode, hybrid_block_size(caches, model.cache_dtype, size)
+
+
+def _with_cache_of(size: int, memory: MemoryBudget) -> MemoryBudget:
+    if size > (free := memory.total - memory.reserved) > 0:
+        raise CannotAnswer(
+            f"That is {gib(size)}, and the GPU has {gib(free)} free.",
+            "engine_args.kv_cache_memory_bytes",
+        )
+    # The half keeps rounding from taking a block away.
+    return replace(memory, utilization=min((memory.reserved + size + 0.5) / memory.total, 1))
 
 
 def _batch_limits(args: EngineArgs, model: ModelOnGpu, max_model_len: int) -> tuple[int, int]:
@@ -129,6 +195,8 @@ def _does_not_fit(
     more = "gpu_memory_utilization or tensor_parallel_size"
     if args.num_gpu_blocks_override:
         more = "num_gpu_blocks_override"
+    elif args.kv_cache_memory_bytes:
+        more = "kv_cache_memory_bytes"
     advice = f"Lower max_model_len to {longest:,}, or raise {more}" if longest else f"Raise {more}"
     return CannotAnswer(
         f"One request of {settings.max_model_len:,} tokens needs {gib(needed)} of KV cache, and "

@@ -18,9 +18,7 @@ class Sglang(Engine):
     packages = {"fa3": "sglang-kernel", "flashinfer": "flashinfer-python", "triton": "triton"}
     block_size = 1
     fp8 = "fp8_e4m3"
-    install = (
-        "Install it in an environment of its own, and name that Python in DOOLY_SGLANG_PYTHON."
-    )
+    requirement = "sglang==0.5.17"
     own_names = {
         "block_size": "page_size",
         "max_model_len": "context_length",
@@ -33,7 +31,7 @@ class Sglang(Engine):
     mixes_steps = False
     spare_tokens = 7
 
-    def preferred_backends(self, gpu: Gpu) -> list[str]:
+    def preferred_backends(self, gpu: Gpu, trace: Trace | None = None) -> list[str]:
         """On Blackwell it prefers trtllm_mha, which is not modelled."""
         first, *others = self.backends
         return [first, *others] if gpu.compute_capability // 10 == 9 else [*others, first]

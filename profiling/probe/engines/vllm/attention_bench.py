@@ -9,6 +9,7 @@ from vllm.forward_context import set_forward_context
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroupSpec, KVCacheTensor
 from vllm.v1.worker.gpu import attn_utils
 
+from profiling.costs.layers import ATTENTION
 from profiling.probe import Json
 from profiling.probe.engines.vllm.module_bench import arguments
 from profiling.probe.errors import ProbeError
@@ -19,23 +20,30 @@ from profiling.probe.sweeps.attention_sweep import AttentionSweep, fill_randomly
 class AttentionBench(AttentionSweep):
     def __init__(self, task: Json, settings: VllmConfig, layer: Any) -> None:
         super().__init__(task)
-        self.settings, self.layer, self.name = settings, layer, layer.layer_name
+        self.settings, self.layer = settings, layer
+        self.cached_by, self.name = self.holder()
         self.spec = attn_utils.get_kv_cache_spec(settings)[self.name]
-        self.backend = layer.get_attn_backend()
-        wanted = task["signature"]["attrs"]["attention_backend"]
-        if self.backend.get_name() != wanted:
+        self.backend = self.cached_by.get_attn_backend()
+        wanted = task["signature"]["attrs"].get("attention_backend")
+        if wanted and self.backend.get_name() != wanted:
             raise ProbeError(f"vLLM chose {self.backend.get_name()} in place of {wanted}")
-        # In serving, the compiler fuses the query's quantization into the kernel before it.
-        self.takes_fp8_query = bool(layer.query_quant and layer.impl.supports_quant_query_input)
-        layer.query_quant = None
+        self.takes_fp8_query = False
+        if task["signature"]["op"] == ATTENTION:
+            # In serving, the compiler fuses the query's quantization into the kernel before it.
+            self.takes_fp8_query = bool(layer.query_quant and layer.impl.supports_quant_query_input)
+            layer.query_quant = None
         self.graph_sizes = sorted(settings.compilation_config.cudagraph_capture_sizes or [])
 
-    def build_cache(self, num_bytes: int) -> int:
+    def holder(self) -> tuple[Any, str]:
+        """The module that holds the cache, and vLLM's name for it."""
+        return self.layer, self.layer.layer_name
+
+    def _allocate(self, num_blocks: int) -> None:
         spec, device = self.spec, timing.device()
-        self.num_blocks = num_bytes // spec.page_size_bytes
-        tensor = KVCacheTensor(self.num_blocks * spec.page_size_bytes, [self.name])
+        self.num_blocks = num_blocks
+        tensor = KVCacheTensor(num_blocks * spec.page_size_bytes, [self.name])
         self.cache_config = KVCacheConfig(
-            self.num_blocks, [tensor], [KVCacheGroupSpec([self.name], spec)]
+            num_blocks, [tensor], [KVCacheGroupSpec([self.name], spec)]
         )
         self.groups, _, block_sizes = attn_utils.init_attn_backend(
             self.cache_config, self.settings, device
@@ -49,6 +57,10 @@ class AttentionBench(AttentionSweep):
         self.cache = attn_utils.init_kv_cache(
             [], layers, self.cache_config, self.groups, device, dtype, block_sizes, self.settings
         )[self.name]
+
+    def build_cache(self, num_bytes: int) -> int:
+        spec = self.spec
+        self._allocate(num_bytes // spec.page_size_bytes)
         self.block_dim = self.backend.get_kv_cache_block_dim(
             spec.block_size, spec.num_kv_heads, spec.head_size
         )
@@ -57,12 +69,27 @@ class AttentionBench(AttentionSweep):
         spare = 1 + (self.task["limits"]["requests"] if spec.block_size > 128 else 0)
         return int((self.num_blocks - spare) * spec.block_size)
 
+    def blocks(self, first: int, count: int) -> Any:
+        return self.cache.narrow(self.block_dim, first, count)
+
+    def _columns(self) -> int:
+        """Of the block table."""
+        return int(
+            -(-self.settings.model_config.max_model_len // 128) * 128 // self.spec.block_size
+        )
+
+    def run(self, args: list[Any], kwargs: Json) -> Any:
+        return self.layer(*args, **kwargs)
+
     def modes(self, batch: batches.Batch) -> list[tuple[str, int]]:
         reach = batches.reach(batch)
         padded = next((size for size in self.graph_sizes if size >= reach["tokens"]), None)
         if padded is None:
             return [("none", reach["tokens"])]
-        return [("full" if reach["tokens"] == reach["requests"] else "piecewise", padded)]
+        is_full = (
+            reach["tokens"] == reach["requests"] and "chunk" not in self.task["signature"]["dims"]
+        )
+        return [("full" if is_full else "piecewise", padded)]
 
     def _lay_out(self, batch: batches.Batch, mode: str, padded: int) -> tuple[Json, int]:
         """Give each request its blocks. Returns the builder's arguments and the blocks used."""
@@ -73,13 +100,13 @@ class AttentionBench(AttentionSweep):
         lengths, size = computed + scheduled, self.spec.block_size
         blocks = -(-lengths // size)
         first = 1 + np.cumsum(blocks) - blocks  # block 0 is the null block
-        columns = np.arange(-(-self.settings.model_config.max_model_len // 128) * 128 // size)
+        columns = np.arange(self._columns())
         first_gpu, blocks_gpu, columns_gpu = (self._to_gpu(a) for a in (first, blocks, columns))
         table = (first_gpu[:, None] + columns_gpu) * (columns_gpu < blocks_gpu[:, None])
         starts = np.concatenate([[0], np.cumsum(scheduled)]).astype(np.int32)
+        positions = np.repeat(computed - starts[:-1], scheduled) + np.arange(starts[-1])
         slots = np.full(padded, -1)
-        slots[: starts[-1]] = np.repeat(first * size + computed - starts[:-1], scheduled)
-        slots[: starts[-1]] += np.arange(starts[-1])
+        slots[: starts[-1]] = np.repeat(first * size, scheduled) + positions
         return {
             "num_reqs": len(rows),
             "num_tokens": padded if mode == "full" else int(starts[-1]),
@@ -91,6 +118,7 @@ class AttentionBench(AttentionSweep):
             "seq_lens_cpu_upper_bound": torch.from_numpy(lengths),
             "block_tables": [table],
             "slot_mappings": self._to_gpu(slots).long()[None],
+            "positions": self._to_gpu(positions).long(),
             "is_prefilling": torch.from_numpy(scheduled > 1),
         }, 1 + int(blocks.sum())
 
@@ -111,8 +139,8 @@ class AttentionBench(AttentionSweep):
 
         def call(repeat: int) -> Any:
             # Each layer has a cache of its own, so each repetition reads another part of ours.
-            self.layer.kv_cache = self.cache.narrow(self.block_dim, repeat % copies * used, used)
+            self.cached_by.kv_cache = self.blocks(repeat % copies * used, used)
             with set_forward_context(metadata, self.settings, padded, slot_mapping=slots):
-                return self.layer(*args, **kwargs)
+                return self.run(args, kwargs)
 
         return call

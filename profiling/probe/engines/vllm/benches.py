@@ -5,24 +5,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from profiling.costs.layers import INDEXER
+from profiling.costs.quantization import stored_as
+from profiling.costs.weight_formats import Weights
 from profiling.probe import Json, configs
-from profiling.probe.engines.vllm.attention_bench import AttentionBench
+from profiling.probe.engines.vllm.description import MLA_BACKENDS
+from profiling.probe.engines.vllm.layer_benches import BENCHES
 from profiling.probe.engines.vllm.model import configured, with_random_weights
 from profiling.probe.engines.vllm.module_bench import ModuleBench
-from profiling.probe.engines.vllm.quantized import QuantizedLinearBench
+from profiling.probe.engines.vllm.quantized_bench import QuantizedLinearBench
 from profiling.probe.engines.vllm.sampler_bench import SamplerBench
 from profiling.probe.errors import ProbeError
 from profiling.probe.sweeps.bench import Bench
 from profiling.probe.sweeps.program_bench import ProgramBench
 
-_SETTINGS = ("attention_backend", "kv_cache_dtype", "block_size")
+_SETTINGS = ("attention_backend", "kv_cache_dtype", "block_size", "gdn_prefill_backend")
 
 
 def _engine_args(task: Json) -> Json:
     attrs, limits = task["signature"]["attrs"], task["limits"]
+    chosen = {name: attrs[name] for name in _SETTINGS if name in attrs}
+    if backend := MLA_BACKENDS.get(chosen.get("attention_backend", "")):
+        chosen["block_size"] = max(chosen["block_size"], backend.block_size)
+    elif task["signature"]["op"] == INDEXER:
+        chosen["block_size"] = 64  # As every sparse backend has.
     return {
         **task["recipe"]["engine_args"],
-        **{name: attrs[name] for name in _SETTINGS if name in attrs},
+        **chosen,
         "max_num_batched_tokens": max(limits["tokens"], limits["requests"]),
         "max_num_seqs": limits["requests"],
         "max_model_len": limits["context"],
@@ -35,6 +44,8 @@ def _layer(task: Json, config: Json) -> Iterator[tuple[Any, Any]]:
     path = task["recipe"]["path"]
     index = re.search(r"\.(\d+)\.", path)
     config = configs.small_vocabulary(configs.shallow(config, int(index[1]) + 1 if index else 1))
+    if name := task["recipe"].get("weight_format"):  # A what-if.
+        config = stored_as(config, Weights(name))
     with configured(config, **_engine_args(task)) as settings:
         yield settings, with_random_weights(settings).get_submodule(path)
 
@@ -46,11 +57,12 @@ def bench_for(task: Json, config: Json) -> Iterator[Bench]:
             yield ProgramBench(task)
         case "attention":
             with _layer(task, config) as (settings, layer):
-                yield AttentionBench(task, settings, layer)
+                yield BENCHES[task["signature"]["op"]](task, settings, layer)
         case "module":
             with _layer(task, config) as (settings, layer):
                 yield ModuleBench(task, settings, layer)
         case "quantized_linear":
+            config = stored_as(config, Weights.named_in(task["signature"]["attrs"]))
             with configured(config, **_engine_args(task)) as settings:
                 yield QuantizedLinearBench(task, settings)
         case "sampler":

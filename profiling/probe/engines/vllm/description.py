@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Collection
+from typing import TYPE_CHECKING, NamedTuple
 
 from profiling.costs.errors import CannotAnswer
+from profiling.costs.layers import MLA, SPARSE_MLA
 from profiling.probe.engines.description import ADA, FLASHINFER_HEAD_SIZES, HOPPER, Engine
 
 if TYPE_CHECKING:
@@ -13,18 +15,48 @@ if TYPE_CHECKING:
     from profiling.costs.records import Gpu, Trace
 
 
+class MlaBackend(NamedTuple):
+    kind: str
+    majors: tuple[int, ...] = ()  # The compute capabilities that it runs on. Empty: any.
+    block_size: int = 16  # The least that it takes.
+    has_fp8: bool = True
+
+
+# In vLLM's order of choice.
+MLA_BACKENDS = {
+    "FLASH_ATTN_MLA": MlaBackend(MLA, (9,), has_fp8=False),
+    "FLASHINFER_MLA": MlaBackend(MLA, (10,), 32),
+    "FLASHMLA": MlaBackend(MLA, (9,), 64),
+    "TRITON_MLA": MlaBackend(MLA),
+    "FLASH_ATTN_MLA_SPARSE": MlaBackend(SPARSE_MLA, (9,), 64, has_fp8=False),
+    "FLASHINFER_MLA_SPARSE": MlaBackend(SPARSE_MLA, (10,), 64),
+    "FLASHMLA_SPARSE": MlaBackend(SPARSE_MLA, (9, 10), 64),
+}
+_PLAIN = {"FLASH_ATTN": "vllm", "FLASHINFER": "flashinfer-python", "TRITON_ATTN": "triton"}
+
+
 class Vllm(Engine):
     name, title = "vllm", "vLLM"
-    packages = {"FLASH_ATTN": "vllm", "FLASHINFER": "flashinfer-python", "TRITON_ATTN": "triton"}
+    packages = _PLAIN | {name: _PLAIN.get(name.split("_")[0], "vllm") for name in MLA_BACKENDS}
     block_size = 16
     fp8 = "fp8"
-    install = "Install it with: pip install vllm==0.26.0"
+    requirement = "vllm==0.26.0"
 
-    def preferred_backends(self, gpu: Gpu) -> list[str]:
-        return list(dict.fromkeys(filter(None, [gpu.default_attention_backend, *self.backends])))
+    def backends_for(self, kinds: Collection[str]) -> tuple[str, ...]:
+        return tuple(name for name, each in MLA_BACKENDS.items() if each.kind in kinds) or (
+            *_PLAIN,
+        )
+
+    def preferred_backends(self, gpu: Gpu, trace: Trace | None = None) -> list[str]:
+        own, major = self.backends_for(trace.kinds if trace else ()), gpu.compute_capability // 10
+        if own != self.backends:
+            return sorted(own, key=lambda name: major not in (MLA_BACKENDS[name].majors or [major]))
+        return list(dict.fromkeys(filter(None, [gpu.default_attention_backend, *own])))
 
     def check(self, configuration: Configuration, gpu: Gpu, trace: Trace) -> None:
         backend, capability = configuration.attention_backend, gpu.compute_capability
+        if mla := MLA_BACKENDS.get(backend):
+            _check_mla(mla, configuration, gpu)
         if backend != "FLASHINFER" and configuration.block_size % 16:
             raise CannotAnswer(
                 f"{backend} needs a block_size that is a multiple of 16.", "block_size"
@@ -62,6 +94,17 @@ class Vllm(Engine):
         return (
             "attention sinks" if signature.attrs.get("sinks") and lacks_sinks.get(backend) else ""
         )
+
+
+def _check_mla(backend: MlaBackend, configuration: Configuration, gpu: Gpu) -> None:
+    name, capability = configuration.attention_backend, gpu.compute_capability
+    if backend.majors and capability // 10 not in backend.majors:
+        advice = "Choose another attention_backend."
+        if backend.kind == SPARSE_MLA and capability // 10 not in (9, 10):
+            advice = f"The sparse attention of {configuration.model} needs Hopper or Blackwell."
+        raise CannotAnswer(f"{name} does not run on {gpu}. {advice}", "attention_backend")
+    if configuration.kv_cache_dtype == "fp8" and not (backend.has_fp8 and capability >= ADA):
+        raise CannotAnswer(f"{name} has no fp8 KV cache on {gpu}.", "kv_cache_dtype")
 
 
 ENGINE = Vllm()

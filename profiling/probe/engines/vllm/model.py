@@ -26,6 +26,7 @@ from profiling.probe.engines.vllm import quantized
 from profiling.probe.engines.vllm.environment import is_since
 from profiling.probe.engines.vllm.weights import fill_fp8
 from profiling.probe.errors import not_modelled
+from profiling.probe.sweeps import timing
 from profiling.probe.tracing.fake_groups import rank_zero
 
 META = torch.device("meta")
@@ -131,6 +132,7 @@ def without_weights(settings: VllmConfig) -> torch.nn.Module:
 
 def with_random_weights(settings: VllmConfig) -> torch.nn.Module:
     _forget_rotary_tables()
+    init_workspace_manager(timing.device())
     model: torch.nn.Module = get_model(vllm_config=settings)
     fill_fp8(model)
     return model

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.forward_context import set_forward_context
-from vllm.v1.worker.workspace import init_workspace_manager
 
 from profiling.probe import Json
 from profiling.probe.sweeps import timing
@@ -35,7 +34,6 @@ class ModuleBench(CurveBench):
     def __init__(self, task: Json, settings: VllmConfig, module: torch.nn.Module) -> None:
         super().__init__(task)
         self.settings, self.module = settings, module
-        init_workspace_manager(timing.device())
 
     def call_at(self, size: int) -> timing.Call:
         count = timing.MAX_REPEATS if size <= _INPUTS_UP_TO else 2

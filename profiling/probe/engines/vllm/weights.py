@@ -20,3 +20,20 @@ def fill_fp8(model: torch.nn.Module) -> None:
             weight.fill_(_SCALE)
         elif "norm" in name:  # or the activations would round to 0 as well
             weight.fill_(1)
+
+
+def fill_quantized(layer: torch.nn.Module) -> None:
+    """A linear layer in any format, before vLLM repacks it."""
+    for name, parameter in layer.named_parameters():
+        weight = parameter.data
+        if "g_idx" in name:  # Each input's group. Equal ones would look like a permutation.
+            weight.copy_(torch.arange(len(weight)) * len(layer.scales) // len(weight))
+        elif weight.dtype == torch.uint8 and "scale" in name:  # A power of two, biased by 127.
+            weight.fill_(120)
+        elif "scale" in name:
+            weight.fill_(_SCALE if weight.dtype.itemsize > 1 and "input" not in name else 1)
+        elif weight.is_floating_point():
+            spread = _SPREAD if weight.dtype.itemsize == 1 else _SPREAD * _SCALE
+            weight.copy_(torch.randn_like(weight, dtype=torch.bfloat16) * spread)
+        elif "shape" not in name:
+            weight.view(torch.uint8).random_(256)

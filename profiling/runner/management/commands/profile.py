@@ -19,7 +19,8 @@ from profiling.costs.coverage import with_default_backend
 from profiling.costs.engines import ENGINES, VLLM
 from profiling.costs.errors import BadData, CannotAnswer, Question, TraceNeeded, suggestion
 from profiling.costs.formats import Operation
-from profiling.costs.quantization import WEIGHT_FORMATS
+from profiling.costs.names import twins
+from profiling.costs.weight_formats import FORMATS
 from profiling.latency import checkpoints, model_configs, tracing
 from profiling.latency.environments import installed_version
 from profiling.latency.models import Gpu, ServedModel
@@ -41,7 +42,6 @@ class Command(DatabaseCommand):
         add("--gpu", required=True, help="its name in the catalog, such as H100-SXM")
         flags.add_engine(parser)
         add("--name", help="the name to store a config.json under")
-        add("--weight-format", choices=WEIGHT_FORMATS, help="where only its name says, if asked")
         add("--suite", choices=SUITES, help="a named set of configurations")
         add("--plan", type=Path, metavar="FILE", help="write the plan for another host, and stop")
         add(
@@ -82,7 +82,7 @@ class Command(DatabaseCommand):
             gpus = options["gpus"] or (1 if options["plan"] else gpus_here(gpu))
             plan = make_plan(configurations, limits, fresh=options["fresh"], wanted=wanted)
         except Question as error:
-            flag, choices = error.field.replace("_", "-"), ", ".join(error.choices)
+            flag, choices = error.field.replace("_", "-"), ", ".join(FORMATS)
             raise CommandError(f"{error.text} Set --{flag} to one of: {choices}.") from None
         except (BadData, CannotAnswer, machine.DriverError) as error:
             raise CommandError(error) from None
@@ -99,8 +99,7 @@ class Command(DatabaseCommand):
             raise CommandError("Name a model, or a --suite.", returncode=2)
         if name and len(models) != 1:
             raise CommandError("--name goes with one config.json.", returncode=2)
-        if (weights := options["weight_format"] or "") and len(models) != 1:
-            raise CommandError("--weight-format goes with one model.", returncode=2)
+        weights = (options["weight_format"] or [""])[0]
         choices = {"model": [stored_name(model, name, weights) for model in models]}
         choices |= flags.given_settings(options)
         asked = SUITES[options["suite"]](gpu.name) if options["suite"] else []
@@ -218,18 +217,29 @@ def gpus_here(gpu: Gpu) -> int:
 
 
 def stored_name(model: str, name: str | None, weight_format: str) -> str:
-    """The name of a model, which is added first if it is on disk or is only on the Hub."""
-    if not (name or weight_format) and ServedModel.objects.filter(name=model).exists():
+    """The name of a model, which is added first if it is on disk or is only on the Hub.
+
+    `weight_format` answers the question of how it is stored, if that arises.
+    """
+    if not name and (model in twins() or ServedModel.objects.filter(name=model).exists()):
         return model
+
+    def add(name: str, **files: Any) -> str:
+        try:
+            return model_configs.add_model(name, **files).name
+        except Question:
+            if not weight_format:
+                raise
+            return model_configs.add_model(name, weight_format=weight_format, **files).name
+
     path = Path(model)
     if name or path.suffix == ".json":
         path = path / "config.json" if path.is_dir() else path
         if not name and path.name == "config.json":
             raise BadData(f"Give {path} a name with --name.")
-        name, files = name or path.stem.replace("--", "/", 1), checkpoints.read(path)
-        return model_configs.add_model(name, weight_format=weight_format, **files).name
+        return add(name or path.stem.replace("--", "/", 1), **checkpoints.read(path))
     try:
-        return model_configs.add_model(model, weight_format=weight_format).name
+        return add(model)
     except Question:
         raise
     except BadData as error:

@@ -1,0 +1,117 @@
+"""A model's trace as it would be if its checkpoint were stored in another format."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from profiling.costs import weight_formats
+from profiling.costs.errors import CannotAnswer
+from profiling.costs.formats import Operation, Work
+from profiling.costs.records import Trace
+from profiling.costs.weight_formats import FORMATS, OWN, PLAIN, Weights
+
+_NARROWEST = 128  # Quantizers leave thinner layers, such as gates, in 16 bits.
+_PRODUCTS = ("linear", "quantized_linear")
+_OF_A_FORMAT = ("weight_format", "group_size", "activations", "shared_format", "method")
+
+
+def own_format(trace: Trace) -> str:
+    """That in which most of its weights' bytes are stored."""
+    stored: Counter[str] = Counter({PLAIN: 0})
+    for each in map(Operation.model_validate, trace.operations):
+        if each.stage == "body" and each.work.flops_per_unit:
+            stored[Weights.named_in(each.signature.attrs).format] += _weight_bytes(each)
+    return max(stored, key=lambda name: (name != PLAIN and stored[name] > 0, stored[name]))
+
+
+def stored_as(trace: Trace, name: str) -> Trace:
+    """Embeddings, routers and the head stay in 16 bits. Raises CannotAnswer if it cannot load."""
+    if name == OWN or name == own_format(trace):
+        return trace
+    before = [Operation.model_validate(each) for each in trace.operations]
+    routers = {each.signature.dims.get("num_experts") for each in before}
+    after = [_convert(each, Weights(name), routers) for each in before]
+    pairs = [(old, new) for old, new in zip(before, after, strict=True) if old is not new]
+    for _, new in pairs:
+        _check_divides(new, name, trace)
+    change = sum(_weight_bytes(new) - _weight_bytes(old) for old, new in pairs)
+    return replace(
+        trace,
+        is_what_if=True,
+        operations=[_relaunched(each, pairs, trace.num_layers).model_dump() for each in after],
+        weight_bytes=trace.weight_bytes + change,
+        defaults={key: v for key, v in trace.defaults.items() if key != "kv_cache_dtype"},
+    )
+
+
+def _weight_bytes(operation: Operation) -> int:
+    work, dims = operation.work, operation.signature.dims
+    experts = dims.get("num_experts", 1) / dims.get("top_k", 1)
+    held = (work.bytes_fixed - work.bytes_shared) * experts + work.bytes_shared
+    return round(operation.calls * held)
+
+
+def _shape_of(operation: Operation) -> tuple[int, int]:
+    """A product's inputs and outputs. Some have a kernel of the engine's own in 16 bits."""
+    dims = operation.signature.dims
+    if operation.signature.op in _PRODUCTS:
+        return dims["in_features"], dims["out_features"]
+    is_product = operation.work.flops_per_unit and len(dims.get("weights", ())) == 1
+    return (dims["weights"][0][1], dims["weights"][0][0]) if is_product else (0, 0)
+
+
+def _convert(operation: Operation, weights: Weights, routers: set[Any]) -> Operation:
+    signature, settings = operation.signature, {"engine_args": operation.recipe["engine_args"]}
+    if signature.op == "moe":
+        attrs = {key: v for key, v in signature.attrs.items() if key not in _OF_A_FORMAT}
+        attrs |= weights.attrs or {"method": "UnquantizedFusedMoEMethod"}
+        if operation.work.bytes_shared and weights.format != PLAIN:
+            attrs["shared_format"] = weights.format
+        changed = {
+            "signature": signature.model_copy(update={"attrs": attrs}),
+            "work": Work(**weight_formats.experts_work(signature.dims, attrs)),
+            "recipe": operation.recipe | {"weight_format": weights.format},
+        }
+        return operation.model_copy(update=changed)
+    inputs, outputs = _shape_of(operation)
+    is_thin = min(inputs, outputs) < _NARROWEST or outputs in routers
+    was_plain = Weights.named_in(signature.attrs).format == PLAIN
+    if operation.stage != "body" or was_plain and (is_thin or weights.format == PLAIN):
+        return operation
+    dtype, bias = signature.attrs["dtype"], signature.attrs.get("bias", False)
+    entry = weight_formats.product(inputs, outputs, dtype, bias, weights)
+    entry["signature"]["axis"] = signature.axis
+    entry["recipe"] |= settings
+    return Operation(**entry, calls=operation.calls, stage=operation.stage)
+
+
+def _check_divides(operation: Operation, name: str, trace: Trace) -> None:
+    """A group of weights that share a scale cannot be split between GPUs."""
+    size, dims = trace.settings.get("tensor_parallel_size", 1), operation.signature.dims
+    group = FORMATS[name].group_size or 1
+    # The other formats' kernels pad an expert.
+    width = dims.get("in_features") or dims["intermediate_size"] * (name == "fp8_block")
+    if size > 1 and math.gcd(width, group) != group:
+        raise CannotAnswer(
+            f"Over {size} GPUs, a layer of {trace.model} has {width:,} inputs on each, and "
+            f"{FORMATS[name].title} needs a multiple of {group}. Choose another "
+            "tensor_parallel_size or weight_format.",
+            "weight_format",
+        )
+
+
+def _relaunched(
+    operation: Operation, pairs: list[tuple[Operation, Operation]], num_layers: int
+) -> Operation:
+    """The host's cost of launching a layer depends on which operations that has."""
+    if operation.stage != "launch":
+        return operation
+    moved: Counter[str] = Counter()
+    for old, new in pairs:
+        moved[old.signature.op] -= old.calls
+        moved[new.signature.op] += new.calls
+    layer = Counter(operation.signature.dims["layer"])
+    layer.update({op: round(calls / num_layers) for op, calls in moved.items()})
+    signature = operation.signature.model_copy(update={"dims": {"layer": dict(+layer)}})
+    return operation.model_copy(update={"signature": signature})
