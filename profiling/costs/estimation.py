@@ -10,16 +10,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from profiling.costs import neighbours, roofline
+from profiling.costs import neighbours, roofline, routing
 from profiling.costs.fits import Point
 from profiling.costs.formats import Subject
 from profiling.costs.records import Gpu
 from profiling.costs.regression import Floats, Indices, non_negative_fit
 from profiling.costs.snapshot import Pool
+from profiling.costs.weight_formats import FORMATS, Weights
 
 TREES = 40
 FOLDS = 3
 MOST_POINTS = 6000  # Keeps training to a fraction of a second.
+# By the bits of their weights: the time of experts over what 16-bit ones suggest, when bound by
+# memory and by arithmetic. From NVIDIA's tables for the H200: see data/NOTICE.
+EXPERT_SLOWDOWN = {16: (1.0, 1.0), 8: (1.1, 1.5), 4: (1.4, 2.2)}
 
 
 class _Table(NamedTuple):
@@ -81,13 +85,21 @@ class Estimator:
             }
             where, limits = [{axis: size} for size in sorted(sizes)], {}
         floor = np.maximum(*roofline.times_at(subject, where, self.gpu, least=True))
-        table = self._table(subject, where)
-        # What the trees learnt of one kind of layer's shapes says nothing of another kind's.
-        is_foreign = axis == "batch" and subject.signature.op != self.pools[0].subject.signature.op
-        ms = table.trend @ self.regressor.weights if is_foreign else self.regressor.predict(table)
-        times = np.maximum(ms, floor)
+        times = np.maximum(self._predict(subject, self._table(subject, where)), floor)
         pairs = zip(where, times.tolist(), strict=True)
         return [{"at": at, "median_ms": ms} for at, ms in pairs], limits
+
+    def _predict(self, subject: Subject, table: _Table) -> Floats:
+        own, theirs = subject.signature, self.pools[0].subject.signature
+        if own.axis == "batch" and own.op != theirs.op:
+            # Of another kind of layer, only the overhead and the share of the peak carry over.
+            terms = [0, -1]
+            weights = non_negative_fit(self.table.trend[:, terms], self.times, 1 / self.times)
+            return np.asarray(table.trend[:, terms] @ weights)
+        ms, name = self.regressor.predict(table), Weights.named_in(own.attrs).format
+        if routing.is_routed(own.dims) and name != Weights.named_in(theirs.attrs).format:
+            ms *= np.interp(table.shape[:, -1], (0, 1), EXPERT_SLOWDOWN[FORMATS[name].bits])
+        return ms
 
     def _table(self, subject: Subject, where: Sequence[roofline.At]) -> _Table:
         signature = subject.signature

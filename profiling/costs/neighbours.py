@@ -30,13 +30,27 @@ def of_same_operation(subject: Subject, pools: Iterable[Pool]) -> list[Pool]:
 
 
 def of_same_kind(subject: Subject, pools: Iterable[Pool]) -> list[Pool]:
-    """For an operation or a format that was never measured: 16-bit work of a like kind."""
+    """For an operation or a format that was never measured: work of a like kind.
+
+    That is in 16 bits, but for a product in FP8 where another such was measured.
+    """
     if (wanted := _kind(subject)) in (None, ATTENTION):  # Backends differ too much for that.
         return []
-    found = [p for p in pools if not roofline.is_quantized(p.subject)]
-    if subject.signature.axis != "batch":
-        return [pool for pool in found if _kind(pool.subject) == wanted]
-    return [pool for pool in found if _is_plainest_attention(pool.subject.signature)]
+    if subject.signature.axis == "batch":
+        return [pool for pool in pools if _is_plainest_attention(pool.subject.signature)]
+    found = [pool for pool in pools if _kind(pool.subject) == wanted]
+    in_fp8 = [pool for pool in found if _is_usual_fp8(pool.subject) and _is_usual_fp8(subject)]
+    return in_fp8 or [pool for pool in found if not roofline.is_quantized(pool.subject)]
+
+
+def _is_usual_fp8(subject: Subject) -> bool:
+    attrs = subject.signature.attrs
+    is_usual = attrs.get("dtype") == "bfloat16" and "load_format" not in attrs
+    return (
+        subject.signature.op == "quantized_linear"
+        and is_usual
+        and roofline.weight_bits(subject) == 8
+    )
 
 
 def _kind(subject: Subject) -> str | None:

@@ -14,6 +14,7 @@ from profiling.costs.engines import VLLM
 from profiling.costs.estimation import Estimator, launch_points
 from profiling.costs.fits import Point
 from profiling.costs.formats import ESTIMATED, IMPORTED, MEASURED, Subject
+from profiling.costs.layers import LAYER_KINDS
 from profiling.costs.records import Gpu, Place
 from profiling.costs.roofline_scaling import scale
 from profiling.costs.snapshot import Pool, Snapshot
@@ -24,6 +25,7 @@ ERROR_OTHER_ARCHITECTURE = 0.35
 ERROR_EXTRAPOLATED = 0.15
 ERROR_IMPORTED = 0.20
 ERROR_UNCHECKED = 0.35
+ERROR_OTHER_LAYER = 1.0  # For a kind of layer that was never measured, and for launching it.
 
 
 class Evidence(NamedTuple):
@@ -68,20 +70,26 @@ def find_origin(
     return snapshot.remember(key, lambda: finder.on_host(host_cpu))
 
 
-def with_trained_routing(snapshot: Snapshot, origin: Origin) -> Origin:
-    """A mixture of experts is measured with random weights. Any other origin is kept."""
-    dims = origin.subject.signature.dims
-    if not routing.is_routed(dims):
+def with_routing(snapshot: Snapshot, origin: Origin, has_dummy_weights: bool) -> Origin:
+    """A mixture of experts is swept with even routing, and may be served with another."""
+    dims, attrs = origin.subject.signature.dims, origin.subject.signature.attrs
+    is_even = has_dummy_weights and attrs.get("router") not in routing.TIED_BY_DUMMY_WEIGHTS
+    if is_even or not routing.is_routed(dims):
         return origin
+    touched, why = routing.touched_when_trained, "a trained router is skewed"
+    if has_dummy_weights:
+        touched, why = routing.touched_when_tied, "dummy weights route every token alike"
 
     def gather() -> Evidence:
         curve, (_, limits, error) = origin.model, origin.evidence
         assert isinstance(curve, fits.Curve)
-        points = routing.trained_points(dims, curve.sizes, curve.times)
+        times = routing.ms_touching(dims, touched(dims, curve.sizes), curve.sizes, curve.times)
+        pairs = zip(curve.sizes.tolist(), times.tolist(), strict=True)
+        points = [{"at": {"tokens": int(size)}, "median_ms": ms} for size, ms in pairs]
         return Evidence(points, limits, math.hypot(error, routing.ERROR))
 
-    basis = f"{origin.basis} Fewer experts are read than there, as a trained router is skewed."
-    key = ("trained", origin.id, origin.basis, origin.gpu.name)
+    basis = f"{origin.basis} Fewer experts are read than there, as {why}."
+    key = ("routed", origin.id, basis, origin.gpu.name)
     return snapshot.remember(key, lambda: replace(origin, basis=basis, gather=gather))
 
 
@@ -108,8 +116,14 @@ class _Finder:
                     return self.from_same_operation(pools, place)
         for place in places:
             if pools := neighbours.of_same_kind(self.subject, stored[place].values()):
-                return self.estimated(pools, place, "other operations", ERROR_UNCHECKED)
+                return self.estimated(pools, place, "other operations", self.error_of_kind())
         return None
+
+    def error_of_kind(self) -> float:
+        """NVIDIA timed experts in per-tensor FP8 at six times what their work suggests."""
+        signature = self.subject.signature
+        is_doubted = (signature.op, signature.attrs.get("weight_format")) == ("moe", "fp8")
+        return ERROR_OTHER_LAYER if is_doubted or signature.axis == "batch" else ERROR_UNCHECKED
 
     def on_host(self, cpu: str) -> Origin | None:
         """Host costs hardly depend on the GPU, so a profiled GPU may use any machine's."""
@@ -251,6 +265,11 @@ class _Finder:
     def on_like_host(self, pool: Pool) -> Origin:
         own = pool.subject.signature.id == self.id
         error = ERROR_SCALED if own else ERROR_UNCHECKED
+        ours, theirs = (
+            each.signature.dims.get("layer", {}) for each in (self.subject, pool.subject)
+        )
+        if (ours.keys() ^ theirs.keys()) & LAYER_KINDS.keys():
+            error = ERROR_OTHER_LAYER
         kin = "Taken from" if own else "Estimated from the most similar host cost on"
         return self.origin(
             ESTIMATED,

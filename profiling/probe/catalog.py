@@ -20,6 +20,7 @@ from profiling.probe.errors import describe_error
 SIZES = (1, 2, 4, 8)
 _LARGEST_GPU_BYTES = max(gpu["memory_bytes"] for gpu in GPUS.values())
 _NOT_ARCHITECTURE = {"_name_or_path", "auto_map", "transformers_version", "task_specific_params"}
+_ALSO_IN_FLOAT16 = ("Qwen/Qwen3-8B-FP8",)  # It is measured so, on other kernels.
 _BESIDE = "_hf_quant_config.json"
 
 
@@ -37,6 +38,8 @@ def entry(name: str, config: Json, engine: str = engines.DEFAULT) -> Json:
     variants: list[tuple[str, Any]] = [("tensor_parallel_size", n) for n in sizes]
     if SETTINGS["enforce_eager"].is_of(engine) and whole_bytes < _LARGEST_GPU_BYTES:
         variants.append(("enforce_eager", True))
+    if engine == engines.DEFAULT and name in _ALSO_IN_FLOAT16:
+        variants.append(("dtype", "float16"))
     traces = [first]
     for setting, value in variants:
         try:
@@ -52,8 +55,8 @@ def _checkpoints(folder: Path) -> Iterator[tuple[str, Json]]:
             stem = path.stem.removesuffix("_config")
             beside = path.with_name(stem + _BESIDE)
             weights = json.loads(beside.read_bytes()) if beside.exists() else None
-            config = quantization.merged(json.loads(path.read_bytes()), weights)
-            yield stem.replace("--", "/"), config
+            config = json.loads(path.read_bytes(), parse_constant=lambda _: 3.4e38)  # Infinity
+            yield stem.replace("--", "/"), quantization.merged(config, weights)
 
 
 def main() -> None:

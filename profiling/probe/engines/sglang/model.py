@@ -34,18 +34,17 @@ META = torch.device("meta")
 
 
 def _check_supported(model_config: ModelConfig) -> None:
-    """What is refused on every engine comes first, so that no user tries another in vain."""
     text = model_config.hf_text_config.to_dict()
     if not model_config.is_generation:
         raise ProbeError(refusals.NO_TEXT)
     if model_config.is_encoder_decoder:
         raise not_modelled(refusals.CROSS_ATTENTION)
     if model_config.attention_arch == AttentionArch.MLA:
-        raise not_modelled(refusals.MLA)
+        raise not_modelled(refusals.MLA, "SGLang")
     if any(text.get(name) for name in ("linear_num_key_heads", "mamba_num_heads")):
-        raise not_modelled(refusals.RECURRENT)
+        raise not_modelled(refusals.RECURRENT, "SGLang")
     if is_local_attention_model(model_config.hf_config.architectures):
-        raise not_modelled(refusals.CHUNKED)
+        raise not_modelled(refusals.CHUNKED, "SGLang")
     if model_config.quantization:
         raise not_modelled("quantized weights", "SGLang")
     if model_config.is_hybrid_swa:

@@ -78,11 +78,14 @@ def configured(config: Json, **engine_args: Any) -> Iterator[VllmConfig]:
         yield settings
 
 
-def _forget_rotary_tables() -> None:
-    """vLLM shares these between models, whatever device they were built on."""
+def _forget_shared_modules() -> None:
+    """vLLM shares these between models, whatever device and settings they were built with."""
+    from vllm.model_executor.layers import activation
     from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 
     _ROPE_DICT.clear()
+    activation._ACTIVATION_REGISTRY._dict.clear()
+    activation._ACTIVATION_AND_MUL_REGISTRY._dict.clear()
 
 
 def _call_through_hooks(layer: torch.nn.Module) -> None:
@@ -106,7 +109,7 @@ def _let_attention_run_on_meta() -> None:
 
 
 def without_weights(settings: VllmConfig) -> torch.nn.Module:
-    _forget_rotary_tables()
+    _forget_shared_modules()
     _let_attention_run_on_meta()
     init_workspace_manager(META)
     from_transformers = settings.model_config.using_transformers_backend()
@@ -125,13 +128,15 @@ def without_weights(settings: VllmConfig) -> torch.nn.Module:
     for layer in model.modules():
         if isinstance(layer, RotaryEmbeddingBase):  # Or only its first pass would convert it.
             layer.cos_sin_cache = layer.cos_sin_cache.to(settings.model_config.dtype)
-        if from_transformers and isinstance(layer, Attention):
-            _call_through_hooks(layer)
+        if isinstance(layer, Attention):
+            layer.query_quant = None  # It is timed with the layer, and its kernel needs a GPU.
+            if from_transformers:
+                _call_through_hooks(layer)
     return model.eval()
 
 
 def with_random_weights(settings: VllmConfig) -> torch.nn.Module:
-    _forget_rotary_tables()
+    _forget_shared_modules()
     init_workspace_manager(timing.device())
     model: torch.nn.Module = get_model(vllm_config=settings)
     fill_fp8(model)

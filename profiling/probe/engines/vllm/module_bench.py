@@ -7,6 +7,7 @@ from vllm.config import VllmConfig
 from vllm.forward_context import set_forward_context
 
 from profiling.probe import Json
+from profiling.probe.engines.vllm.weights import route_evenly
 from profiling.probe.sweeps import timing
 from profiling.probe.sweeps.bench import CurveBench
 from profiling.probe.tracing import program
@@ -34,6 +35,8 @@ class ModuleBench(CurveBench):
     def __init__(self, task: Json, settings: VllmConfig, module: torch.nn.Module) -> None:
         super().__init__(task)
         self.settings, self.module = settings, module
+        if experts := task["signature"]["dims"].get("num_experts"):
+            route_evenly(module, experts)
 
     def call_at(self, size: int) -> timing.Call:
         count = timing.MAX_REPEATS if size <= _INPUTS_UP_TO else 2

@@ -72,6 +72,21 @@ def trace_pass(model: Any, hints: Sizes = tracer.FIRST_SIZES, mrope: bool = Fals
     return tracer.trace(model, run, hints)
 
 
+def _forward_pass(model: Any, model_config: ModelConfig) -> Graph:
+    try:
+        with refusals.failing("Dooly cannot follow its forward pass yet"):
+            return trace_pass(model, mrope=model_config.uses_mrope)
+    except ProbeError as error:
+        if model_config.using_transformers_backend():
+            reason = (
+                "vLLM has no code of its own for it, and Dooly cannot follow Transformers' yet."
+            )
+            raise ProbeError(reason) from error
+        if "active drivers" in str(error):
+            raise not_modelled("Triton kernels that are launched outside any operator") from error
+        raise
+
+
 def _sign(unit: Unit, chosen: Json, settings: VllmConfig) -> Json:
     node = unit.nodes[0]
     if unit.kind == "collective":
@@ -100,8 +115,7 @@ def trace_model(config: Json, dtype: str = "auto", **given: Any) -> Json:
             "kv_layers": kv_layers(settings),
         }
         facts |= {"defaults": defaults} if (defaults := own_defaults(settings)) else {}
-        with refusals.failing("Dooly cannot follow its forward pass yet"):
-            graph = trace_pass(model, mrope=model_config.uses_mrope)
+        graph = _forward_pass(model, model_config)
         units = resolve(graph, layers.is_collective, layers.stands_alone)
         signed = [_sign(unit, chosen, settings) for unit in units]
     workspace = max(map(layers.moe_workspace_bytes_per_token, model.modules()))

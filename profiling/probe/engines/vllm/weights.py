@@ -1,4 +1,4 @@
-"""Gives a model with FP8 weights values like a checkpoint's.
+"""Gives a model's weights values like a checkpoint's.
 
 vLLM's dummy weights are so small that in FP8 nearly all are 0. A GPU multiplies zeros with less
 power, and so at higher clocks.
@@ -11,7 +11,7 @@ _SPREAD, _SCALE = 64, 2**-12  # weights of about 0.016, as trained ones are
 
 def fill_fp8(model: torch.nn.Module) -> None:
     weights = {name: weight.data for name, weight in model.named_parameters()}
-    if not any(weight.dtype == torch.float8_e4m3fn for weight in weights.values()):
+    if not any(w.dtype == torch.float8_e4m3fn and "scale" not in n for n, w in weights.items()):
         return
     for name, weight in weights.items():
         if weight.dtype == torch.float8_e4m3fn:
@@ -37,3 +37,12 @@ def fill_quantized(layer: torch.nn.Module) -> None:
             weight.copy_(torch.randn_like(weight, dtype=torch.bfloat16) * spread)
         elif "shape" not in name:
             weight.view(torch.uint8).random_(256)
+
+
+def route_evenly(moe: torch.nn.Module, num_experts: int) -> None:
+    """With dummy weights, a router's scores may tie, or its bias outweigh them."""
+    for name, weight in moe.named_parameters():
+        if "e_score_correction_bias" in name:
+            weight.data.zero_()
+        elif name == "gate.weight" and len(weight) == num_experts:
+            weight.data.normal_(std=weight.shape[1] ** -0.5)
