@@ -54,7 +54,7 @@ class _Spent(NamedTuple):
     @property
     def estimate_error(self) -> float:
         outside = self.outside_ms / self.ms if self.ms else 0.0
-        return self.part.origin.evidence.error + outside * ERROR_EXTRAPOLATED
+        return self.part.origin.error + outside * ERROR_EXTRAPOLATED
 
 
 def _source(spent: Sequence[_Spent]) -> str:

@@ -21,6 +21,8 @@ from profiling.costs.weight_formats import FORMATS, Weights
 TREES = 40
 FOLDS = 3
 MOST_POINTS = 6000  # Keeps training to a fraction of a second.
+_PREFILL_TOKENS = 4  # Its place in `_describe_batch`.
+
 # By the bits of their weights: the time of experts over what 16-bit ones suggest, when bound by
 # memory and by arithmetic. From NVIDIA's tables for the H200: see data/NOTICE.
 EXPERT_SLOWDOWN = {16: (1.0, 1.0), 8: (1.1, 1.5), 4: (1.4, 2.2)}
@@ -93,9 +95,15 @@ class Estimator:
         own, theirs = subject.signature, self.pools[0].subject.signature
         if own.axis == "batch" and own.op != theirs.op:
             # Of another kind of layer, only the overhead and the share of the peak carry over.
-            terms = [0, -1]
-            weights = non_negative_fit(self.table.trend[:, terms], self.times, 1 / self.times)
-            return np.asarray(table.trend[:, terms] @ weights)
+            ms, terms = np.zeros(len(table.trend)), [0, -1]
+            for decodes in (True, False):
+                known, wanted = (
+                    (t.shape[:, _PREFILL_TOKENS] == 0) == decodes for t in (self.table, table)
+                )
+                times = self.times[known]
+                weights = non_negative_fit(self.table.trend[known][:, terms], times, 1 / times)
+                ms[wanted] = table.trend[wanted][:, terms] @ weights
+            return ms
         ms, name = self.regressor.predict(table), Weights.named_in(own.attrs).format
         if routing.is_routed(own.dims) and name != Weights.named_in(theirs.attrs).format:
             ms *= np.interp(table.shape[:, -1], (0, 1), EXPERT_SLOWDOWN[FORMATS[name].bits])

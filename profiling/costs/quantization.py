@@ -19,6 +19,8 @@ _METHODS = (
 )  # fmt: skip
 _MODELLED = "It models 16-bit weights, FP8, NVFP4, MXFP4, and 4-bit AWQ and GPTQ."
 
+_GPTQ_LAYERS = "modules_in_block_to_quantize"
+_PROJECTIONS = ["proj", "dense", "fc", "c_attn", "query_key_value", "w1", "w2", "w3", "wo", "wqkv"]
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]\d*\.")
 _NAMES_A_FORMAT = re.compile(
     r"(nv|mx)?fp[468](?!\d)|float[468](?!\d)|e4m3|e5m2|e2m1|gptq|gguf|smoothquant"
@@ -60,9 +62,16 @@ def merged(config: Config, hf_quant_config: Config | None) -> Config:
 
 
 def as_loaded(config: Config) -> Config:
-    """With any of ModelOpt's layouts in its latest. An engine takes some others for 16-bit."""
+    """For an engine that sees no weights, and so would take some checkpoints for 16-bit.
+
+    It finds GPTQ's layers among the tensors, and knows only some of ModelOpt's layouts.
+    """
     described = config.get("quantization_config")
-    if not isinstance(described, dict) or not _algorithm(described):
+    if not isinstance(described, dict):
+        return config
+    if described.get("quant_method") == "gptq" and not described.get(_GPTQ_LAYERS):
+        return config | {"quantization_config": described | {_GPTQ_LAYERS: _PROJECTIONS}}
+    if not _algorithm(described):
         return config
     flat = {"quant_method": "modelopt"} | described | (described.get("quantization") or {})
     if "exclude_modules" in flat:

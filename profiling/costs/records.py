@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from profiling.costs.configuration import (
@@ -101,6 +102,10 @@ class Trace:
             found[Cache(**layers)] += count
         return found
 
+    @cached_property
+    def parsed_operations(self) -> list[Operation]:
+        return [Operation.model_validate(each) for each in self.operations]
+
     @property
     def kinds(self) -> set[str]:
         return {cache.kind for cache in self.caches}
@@ -123,8 +128,8 @@ class Trace:
         settings = {**settings, "sampling": self.sampler(settings["sampling"])}
         settings["kv_cache_dtype"] = self.kv_cache_dtype(settings["kv_cache_dtype"])
         merged: dict[tuple[str, str], Operation] = {}
-        for stored in self.operations:
-            operation = _with_settings(Operation.model_validate(stored), settings)
+        for stored in self.parsed_operations:
+            operation = _with_settings(stored, settings)
             first = merged.setdefault((operation.signature.id, operation.stage), operation)
             if first is not operation:
                 first.calls += operation.calls

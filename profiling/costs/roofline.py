@@ -31,7 +31,7 @@ class Times(NamedTuple):
 
 def weight_bits(subject: Subject) -> float:
     """A weight takes two FLOPs a token, so where no format is named, bytes to FLOPs tell it."""
-    work, name = subject.work, subject.signature.attrs.get("weight_format")
+    work, name = subject.work, subject.signature.attrs.get("weight_format", "")
     if name in FORMATS:
         return FORMATS[name].bits
     is_product = work.flops_per_unit and work.bytes_fixed

@@ -31,7 +31,7 @@ ERROR_OTHER_LAYER = 1.0  # For a kind of layer that was never measured, and for 
 class Evidence(NamedTuple):
     points: Sequence[Point]
     limits: Mapping[str, int]
-    error: float  # What estimating adds to the fit's own error.
+    error: Callable[[], float]  # What estimating adds to the fit's own. Finding it may take long.
 
 
 @dataclass
@@ -52,6 +52,10 @@ class Origin:
     @cached_property
     def evidence(self) -> Evidence:
         return self.gather()
+
+    @cached_property
+    def error(self) -> float:
+        return self.evidence.error()
 
     @cached_property
     def model(self) -> fits.Fit:
@@ -86,7 +90,7 @@ def with_routing(snapshot: Snapshot, origin: Origin, has_dummy_weights: bool) ->
         times = routing.ms_touching(dims, touched(dims, curve.sizes), curve.sizes, curve.times)
         pairs = zip(curve.sizes.tolist(), times.tolist(), strict=True)
         points = [{"at": {"tokens": int(size)}, "median_ms": ms} for size, ms in pairs]
-        return Evidence(points, limits, math.hypot(error, routing.ERROR))
+        return Evidence(points, limits, lambda: math.hypot(error(), routing.ERROR))
 
     basis = f"{origin.basis} Fewer experts are read than there, as {why}."
     key = ("routed", origin.id, basis, origin.gpu.name)
@@ -194,10 +198,11 @@ class _Finder:
         gap = pool.in_use.lacks({}) if self.subject.signature.axis in ("batch", "host") else ""
         how, error = ("Measured", 0.0) if pool.source == MEASURED else ("Imported", ERROR_IMPORTED)
         basis = f"{how} on {self.where(pool.place)}{gap and f', but no point is in use {gap}'}."
+        error += ERROR_EXTRAPOLATED * bool(gap)
         return self.origin(
             ESTIMATED if gap else pool.source,
             basis + shared * (pool.place[1:] != self.place[1:]),
-            lambda: Evidence(pool.points, pool.reach, error + ERROR_EXTRAPOLATED * bool(gap)),
+            lambda: Evidence(pool.points, pool.reach, lambda: error),
             pool=pool,
             facts=pool.facts,
             host_cpu=pool.place.device if self.subject.signature.axis == "host" else None,
@@ -211,14 +216,14 @@ class _Finder:
         basis = f"{source.capitalize()} from {figures}."
         if self.place.engine != VLLM.name:
             basis += " This engine's own all-reduce may differ."
-        return self.origin(source, basis, lambda: Evidence(figures.points(), {}, error))
+        return self.origin(source, basis, lambda: Evidence(figures.points(), {}, lambda: error))
 
     def scaled(self, pool: Pool, place: Place) -> Origin:
         def gather() -> Evidence:
             points = scale(
                 self.subject, pool.points, self.snapshot.gpu(pool.place.device), self.gpu
             )
-            return Evidence(points, pool.reach, self.scaling_error(place))
+            return Evidence(points, pool.reach, lambda: self.scaling_error(place))
 
         basis = f"Scaled by the roofline from {self.where(pool.place)}."
         return self.origin(ESTIMATED, basis, gather, pool=pool, facts=pool.facts)
@@ -240,13 +245,16 @@ class _Finder:
 
         def gather() -> Evidence:
             if not roofline.has_work(self.subject):
-                return Evidence(nearest.points, nearest.reach, ERROR_UNCHECKED)
+                return Evidence(nearest.points, nearest.reach, lambda: ERROR_UNCHECKED)
             estimator = self.snapshot.remember(
                 ("estimator", *pools), lambda: Estimator(pools, source)
             )
             points, limits = estimator.estimate(self.subject)
-            error = max(estimator.error or ERROR_UNCHECKED, least_error)
-            error = (error**2 + self.scaling_error(place) ** 2) ** 0.5
+
+            def error() -> float:
+                own = max(estimator.error or ERROR_UNCHECKED, least_error)
+                return math.hypot(own, self.scaling_error(place))
+
             return Evidence(scale(self.subject, points, source, self.gpu), limits, error)
 
         count = f"{len(pools)} signature{'s' * (len(pools) > 1)}"
@@ -274,7 +282,7 @@ class _Finder:
         return self.origin(
             ESTIMATED,
             f"{kin} {self.where(pool.place)}.",
-            lambda: Evidence(launch_points(self.subject, pool), {}, error),
+            lambda: Evidence(launch_points(self.subject, pool), {}, lambda: error),
             pool=pool if own else None,
             facts=pool.facts,
             host_cpu=pool.place.device,

@@ -151,7 +151,7 @@ def _plain_product(inputs: int, outputs: int, dtype: str, bias: bool) -> Json:
         {"shape": s, "stride": stride, "dtype": dtype, "weight": s[0] != "tokens", "table": False}
         for s, stride in shapes
     ]
-    step = {
+    step: Json = {
         "op": "aten.addmm.default" if bias else "aten.mm.default",
         "args": [{"tensor": number} for number in range(len(tensors))],
         "kwargs": {},

@@ -19,7 +19,7 @@ _OF_A_FORMAT = ("weight_format", "group_size", "activations", "shared_format", "
 def own_format(trace: Trace) -> str:
     """That in which most of its weights' bytes are stored."""
     stored: Counter[str] = Counter({PLAIN: 0})
-    for each in map(Operation.model_validate, trace.operations):
+    for each in trace.parsed_operations:
         if each.stage == "body" and each.work.flops_per_unit:
             stored[Weights.named_in(each.signature.attrs).format] += _weight_bytes(each)
     return max(stored, key=lambda name: (name != PLAIN and stored[name] > 0, stored[name]))
@@ -29,7 +29,7 @@ def stored_as(trace: Trace, name: str) -> Trace:
     """Embeddings, routers and the head stay in 16 bits. Raises CannotAnswer if it cannot load."""
     if name == OWN or name == own_format(trace):
         return trace
-    before = [Operation.model_validate(each) for each in trace.operations]
+    before = trace.parsed_operations
     routers = {each.signature.dims.get("num_experts") for each in before}
     after = [_convert(each, Weights(name), routers) for each in before]
     pairs = [(old, new) for old, new in zip(before, after, strict=True) if old is not new]
@@ -39,7 +39,7 @@ def stored_as(trace: Trace, name: str) -> Trace:
     return replace(
         trace,
         is_what_if=True,
-        operations=[_relaunched(each, pairs, trace.num_layers).model_dump() for each in after],
+        operations=[_relaunched(each, pairs, trace.num_layers) for each in after],
         weight_bytes=trace.weight_bytes + change,
         defaults={key: v for key, v in trace.defaults.items() if key != "kv_cache_dtype"},
     )

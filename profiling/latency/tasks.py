@@ -3,10 +3,10 @@
 import logging
 from contextlib import suppress
 
-from celery import shared_task
 from django.db import connection, transaction
 from django.db.models import Q
 
+from dooly_web.celery import app
 from profiling.costs.configuration import Configuration
 from profiling.costs.engines import ENGINES, Engine
 from profiling.costs.errors import CannotAnswer
@@ -46,7 +46,7 @@ def install_and_go_on(engine: Engine) -> None:
         connection.close()
 
 
-@shared_task
+@app.task
 def trace_model(model_id: int) -> None:
     """Leaves the model traced or failed. A second delivery finds nothing pending."""
     pending = ServedModel.objects.filter(pk=model_id, status=ServedModel.Status.PENDING)

@@ -26,7 +26,7 @@ def engine_args(config: Json) -> Json:
     overrides: Json = {}
     if config.get("is_mm_prefix_lm", config.get("model_type") in _PREFIX_LMS):
         overrides["is_mm_prefix_lm"] = False
-    text, own = config.get("text_config") or config, {}
+    text, own = config.get("text_config") or config, dict[str, object]()
     if text.get("use_bidirectional_attention") == "vision":
         own["use_bidirectional_attention"] = None
     # Later Transformers move Gemma 4's second head size to where vLLM 0.26 cannot read it.

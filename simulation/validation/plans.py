@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from profiling.costs.quantization import stored_as
+from profiling.costs.weight_formats import Weights
 from simulation.core.workload import NO_PREFIX, Workload
 from simulation.deployment import Launch
 from simulation.inputs import BadInput
@@ -13,11 +15,18 @@ from simulation.validation.formats import Json
 def make_plan(deployment: Launch, runs: Mapping[str, Workload], time_steps: bool) -> Json:
     config = deployment.config
     longest = deployment.settings.longest_request
+    args, operations = (
+        config.engine_args.model_dump(exclude_none=True),
+        deployment.trace.parsed_operations,
+    )
+    if "load_format" in args and not any("load_format" in each.varies_with for each in operations):
+        args["load_format"] = "dummy"  # Only FP8 weights are given values like a checkpoint's.
+    args.pop("language_model_only", None)  # The probe says so itself.
     return {
         "format": "dooly-record-plan",
         "version": 1,
         "model": config.model,
-        "config": deployment.trace.model.config,
+        "config": _checkpoint_config(deployment),
         "gpu": config.gpu,
         "device_names": deployment.gpu.device_names,
         "engine": config.engine,
@@ -25,10 +34,15 @@ def make_plan(deployment: Launch, runs: Mapping[str, Workload], time_steps: bool
         "attention_backend": config.attention_backend,
         "sampling": deployment.trace.sampler(config.sampling_name),
         # All of them, as the engine's defaults differ with how it is started.
-        "engine_args": config.engine_args.model_dump(exclude_none=True),
+        "engine_args": args,
         "time_steps": time_steps,
         "runs": {name: _run(name, workload, longest) for name, workload in runs.items()},
     }
+
+
+def _checkpoint_config(deployment: Launch) -> Json:
+    config, weights = deployment.trace.model.config, Weights(deployment.config.weight_format)
+    return stored_as(config, weights) if deployment.trace.is_what_if else config
 
 
 def _run(name: str, workload: Workload, longest: int) -> Json:

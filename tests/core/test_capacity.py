@@ -3,8 +3,9 @@ from dataclasses import replace
 import pytest
 
 from profiling.costs.layers import Cache
-from simulation.engines.vllm.capacity import blocks_needed, cache_layout
-from tests.core.helpers import ROOMY
+from simulation.engines.vllm.cache_groups import cache_layout
+from simulation.engines.vllm.capacity import blocks_needed
+from tests.core.helpers import ROOMY, windows
 
 
 def layers(*kinds):
@@ -37,7 +38,7 @@ def test_layers_are_grouped_as_vllm_groups_them(vllm, kinds):
     }
     groups = _get_kv_cache_groups_uniform_page_size(specs)
     layout = cache_layout(layers(*kinds), 16, "float16")
-    assert layout.group_windows == tuple(group.kv_cache_spec.sliding_window for group in groups)
+    assert layout.groups == windows(*(group.kv_cache_spec.sliding_window for group in groups))
     assert layout.bytes_per_block == max(
         len(group.layer_names) * group.kv_cache_spec.page_size_bytes for group in groups
     )
@@ -48,5 +49,5 @@ def test_full_attention_needs_a_block_for_each_that_the_context_begins():
 
 
 def test_a_window_needs_blocks_only_for_itself_and_the_steps_in_flight():
-    settings = replace(ROOMY, max_num_batched_tokens=1024, group_windows=(129, None))
+    settings = replace(ROOMY, max_num_batched_tokens=1024, groups=windows(129, None))
     assert blocks_needed(settings, 16000) == (128 + 2048) // 16 + 1 + 1000

@@ -28,7 +28,8 @@ MADE_UP = {
     "recurrent": LayerKind(
         "recurrent layers",
         ("state",),
-        cache=lambda dims: Cache(0, 1, dims["state"], "recurrent"),
+        cache=lambda dims: Cache(0, None, dims["state"], "recurrent"),
+        span=lambda _: 1,
         flops_per_pair=lambda dims: dims["state"],
         elements_in_and_out=lambda dims: 0,
     ),
@@ -47,6 +48,9 @@ def start(engine, gpu, **layers):
     trace = store.traces(store.model(LLAMA), engine=engine)[0]
     if layers:
         trace = replace(trace, kv_layers=[parse(KvLayers, {"count": 32, **layers}).model_dump()])
+        trace = replace(
+            trace, defaults={"enable_prefix_caching": "bytes_per_request" not in layers}
+        )
     configuration = Configuration.of(LLAMA, gpu.name, engine)
     return simulated.start(simulated.args(), ModelOnGpu(configuration, trace, gpu))
 
@@ -82,13 +86,15 @@ def test_a_new_kind_is_timed_and_given_memory_by_its_record_alone(h100, engine):
     assert latent == pytest.approx(4 * usual, abs=4)
 
 
-@pytest.mark.parametrize("engine", SIMULATED)
-def test_a_state_for_each_request_is_timed_whatever_the_context_but_not_yet_served(h100, engine):
+def test_a_state_for_each_request_is_timed_whatever_the_context_and_served_on_vllm(h100):
     for context in (10, 100_000):
         work = work_of(h100, "recurrent", {"state": 2**20}, [[context, 1, 4]])
         assert work == pytest.approx((4 * 2 * 2**20, 4 * 2**20))
+    layers = {"kind": "recurrent", "elements_per_token": 0, "bytes_per_request": 2**20}
+    started = start("vllm", h100, **layers)
+    assert started.settings.num_gpu_blocks == started.memory.kv_cache // (32 * 2**20)
     with pytest.raises(CannotAnswer, match="uses recurrent layers"):
-        start(engine, h100, kind="recurrent", elements_per_token=0, bytes_per_request=2**20)
+        start("sglang", h100, **layers)
 
 
 def test_another_kind_does_not_pass_for_sliding_windows_on_the_host():
@@ -114,4 +120,4 @@ def test_only_8_bit_weights_multiply_at_the_fp8_peak(h100, bits, is_at_fp8_peak)
     ms = roofline.times_at_sizes(subject, np.ones(1), h100).compute_ms[0]
     peak = h100.fp8_flops_per_s if is_at_fp8_peak else h100.flops_per_s
     assert ms == pytest.approx(2e9 / peak)
-    assert roofline.is_quantized(work) == (bits < 16)
+    assert roofline.is_quantized(subject) == (bits < 16)

@@ -8,6 +8,7 @@ from django.core.management import CommandError
 
 from profiling.costs import quantization
 from profiling.costs.coverage import availability
+from profiling.costs.weight_formats import FORMATS
 from profiling.latency.models import ServedModel
 from tests.latency import fixtures
 from tests.latency.test_adding_models import CONFIG, add, hub  # noqa: F401
@@ -20,7 +21,8 @@ MODELOPT = {
     "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"},
 }
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-REFUSED = "has FP8 weights from ModelOpt and a KV cache in FP8, which Dooly does not model yet"
+IN_8_BITS = {"quant_method": "gptq", "bits": 8}
+REFUSED = "has 8-bit GPTQ weights, which Dooly does not model yet"
 
 
 @pytest.fixture
@@ -59,15 +61,17 @@ def test_a_bad_file_is_refused_by_name(add, field, content, cause):
     assert refusal["field"] == field and cause in refusal["message"]
 
 
-def test_quantization_beside_the_config_is_never_read_as_16_bit(add, hub, tiny, plain):
+def test_quantization_beside_the_config_is_never_read_as_16_bit(
+    add, hub, tiny, plain, without_vllm
+):
     hub.files = {"config.json": plain, "hf_quant_config.json": MODELOPT}
     for body in (
         {"name": "acme/open"},
         {"name": "acme/new", "config": plain, "hf_quant_config": MODELOPT},
     ):
         model = add(**body)
-        assert (model["status"], model["traces"]) == ("failed", []) and REFUSED in model["error"]
-        assert REFUSED in availability(replace(tiny, model=body["name"])).reason
+        assert (model["traces"], model["config"]["quantization_config"]) == ([], MODELOPT)
+        assert "Tracing needs vLLM" in availability(replace(tiny, model=body["name"])).reason
 
 
 @pytest.mark.parametrize("file", ["hf_quant_config.json", "generation_config.json"])
@@ -85,13 +89,11 @@ def test_the_configs_own_quantization_wins_as_in_vllm(add, fake_probe):
 @pytest.mark.parametrize(
     ("more", "words"),
     [
-        ({"quantization_config": BLOCK_FP8 | {"activation_scheme": "static"}}, "static"),
-        ({"quantization_config": BLOCK_FP8 | {"weight_block_size": None}}, "per-tensor FP8"),
-        ({"quantization_config": {"quant_method": "awq"}}, "AWQ weights"),
-        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "NVFP4"),
+        ({"quantization_config": {"quant_method": "awq", "bits": 3}}, "3-bit AWQ weights"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes weights"),
         ({"quantization_config": {"load_in_4bit": True}}, "quantized weights"),
         ({"quantization_config": "int4"}, "quantized weights"),
-        ({"text_config": {"quantization_config": {"quant_method": "gptq"}}}, "GPTQ weights"),
+        ({"text_config": {"quantization_config": IN_8_BITS}}, "GPTQ weights"),
         ({"compression_config": {"kv_cache_scheme": {"type": "float"}}}, "a KV cache in FP8"),
         ({"quantization": {"bits": 4, "group_size": 64}}, "quantized weights"),
     ],
@@ -119,11 +121,13 @@ def test_each_answer_to_the_question_is_used(add, plain, fake_probe):
         choice: add(name=f"{choice}/new-FP8", config=plain, weight_format=choice)
         for choice in question["choices"]
     }
-    as_named, block = models.pop("bf16"), models.pop("fp8_block")
+    as_named, other = models.pop("bf16"), models.pop("other")
     assert (as_named["status"], as_named["config"]) == ("traced", plain)
     assert add(name="bf16/new-FP8", config=plain)["status"] == "traced"
-    assert block["config"]["quantization_config"]["weight_block_size"] == [128, 128]
-    assert all(not m["traces"] and "does not model yet" in m["error"] for m in models.values())
+    assert not other["traces"] and "does not model yet" in other["error"]
+    assert len(models) == 7
+    for name, model in models.items():
+        assert model["config"]["quantization_config"] == FORMATS[name].described
 
 
 def test_a_quantized_checkpoint_gets_no_trace_from_its_16_bit_twin(add, plain, without_vllm):
@@ -144,7 +148,7 @@ def test_a_quantized_name_stored_as_16_bit_predicts_nothing_until_it_is_settled(
     assert "Add it again" in client.get("/models/").content.decode()
     assert add(name="acme/a-FP8", weight_format="bf16")["status"] == "traced"
     assert availability(replace(tiny, model="acme/a-FP8")).status == "measured"
-    corrected = add(name="acme/b-FP8", hf_quant_config=MODELOPT)
+    corrected = add(name="acme/b-FP8", hf_quant_config=IN_8_BITS)
     assert corrected["traces"] == [] and REFUSED in corrected["error"]
 
 
@@ -154,7 +158,7 @@ def test_adding_a_stored_name_again_takes_the_hubs_other_files(add, hub, plain):
     assert add(name="acme/open")["generation_config"] == {}  # The Hub's is another model.
     hub.files["config.json"] = plain
     assert add(name="acme/open")["generation_config"] == SAMPLING
-    hub.files["hf_quant_config.json"] = MODELOPT
+    hub.files["hf_quant_config.json"] = IN_8_BITS
     assert REFUSED in add(name="acme/open")["error"]
 
 
@@ -168,20 +172,9 @@ def test_the_command_reads_the_files_beside_a_config_or_asks(dooly, plain, tmp_p
         profile("acme/new-INT4")
     profile("acme/new-INT4", "--weight-format=bf16")
     assert ServedModel.named("acme/new-INT4").generation_config == SAMPLING
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps(MODELOPT))
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(IN_8_BITS))
     with pytest.raises(CommandError, match=REFUSED):
         profile("acme/other")
     (tmp_path / "hf_quant_config.json").write_text("{")
     with pytest.raises(CommandError, match="hf_quant_config.json: .* not valid JSON"):
         profile("acme/other")
-
-
-def test_whole_checkpoints_in_unmodelled_fp8_are_refused_in_words(add, shared):
-    static, beside = (
-        json.loads((shared / "logs" / f"model-{name}.json").read_text())
-        for name in ("fp8-static", "modelopt-sidecar")
-    )
-    assert "per-tensor FP8 weights with static activation scales" in add(**static)["error"]
-    alone = {"name": beside["name"], "config": beside["config.json"]}
-    assert add(**alone)["question"]
-    assert REFUSED in add(**alone, hf_quant_config=beside["hf_quant_config.json"])["error"]

@@ -249,7 +249,7 @@ def test_attention_on_a_kind_of_cache_that_was_never_measured_is_called_unchecke
         return next(origin for operation, origin in parts if operation.signature.op == "attention")
 
     same_kernel, fp8 = attention(block_size=32), attention(kv_cache_dtype="fp8")
-    assert same_kernel.evidence.error < 0.35 <= fp8.evidence.error
+    assert same_kernel.error < 0.35 <= fp8.error
     assert "another kv_cache_dtype" in fp8.basis
 
 

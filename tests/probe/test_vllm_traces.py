@@ -7,7 +7,7 @@ from profiling.costs import formats, shipped
 from profiling.probe.errors import ProbeError
 from profiling.probe.tracing import program
 from profiling.probe.tracing.labels import both
-from tests.probe.configs import BERT, LLAMA_4, MIXTRAL, NEW, TINY, WHISPER
+from tests.probe.configs import BERT, MIXTRAL, NEW, TINY, WHISPER
 from tests.releases.traces import DATA
 
 
@@ -79,8 +79,8 @@ def test_a_models_own_code_is_never_run(trace):
 
 def test_the_shipped_refusals_are_what_the_tracer_says_today(trace):
     refused = [each for each in shipped.lines_of(DATA / "models.jsonl.xz") if "error" in each]
-    assert any("multi-head latent attention (MLA)" in each["error"] for each in refused)
-    for each in refused:
+    assert any("DeepSeek-V4's compressed attention" in each["error"] for each in refused)
+    for each in {each["error"]: each for each in refused}.values():
         with pytest.raises(ProbeError) as caught:
             trace(each["config"])
         assert str(caught.value) == each["error"]
@@ -89,7 +89,6 @@ def test_the_shipped_refusals_are_what_the_tracer_says_today(trace):
 @pytest.mark.parametrize(
     "config, reason",
     [
-        (LLAMA_4, "It uses chunked attention, which Dooly does not model yet.$"),
         (WHISPER, "It uses an encoder with cross-attention"),
         (BERT, "It is an embedding, reward or classification model"),
         ({**TINY, "architectures": ["NewForCausalLM"]}, "vLLM cannot load it.*New.*for now.$"),

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections import defaultdict
 from contextlib import suppress
 from itertools import product
 
@@ -9,6 +10,8 @@ import pytest
 
 from profiling.costs.engines import SGLANG, VLLM
 from profiling.costs.errors import CannotAnswer
+from profiling.costs.layers import ATTENTION, MLA, SPARSE_MLA
+from profiling.costs.stores import shipped_store
 from profiling.latency import shipped
 from profiling.latency.models import Gpu, ServedModel, Trace
 from profiling.latency.shipped import DATA
@@ -31,12 +34,19 @@ def answered(db):
 
     def on(gpu, engine):
         traces = Trace.objects.filter(engine=engine.name).defer("operations")
-        sizes = dict.fromkeys((each.model.name, each.tensor_parallel_size) for each in traces)
-        for (model, size), backend, cache in product(sizes, engine.backends, ("auto", engine.fp8)):
-            chosen = {"attention_backend": backend, "engine_args": {"kv_cache_dtype": cache}}
-            chosen |= {"engine": engine.name, "tensor_parallel_size": size}
-            with suppress(CannotAnswer):
-                yield resolve(Config(model=model, gpu=gpu.name, **chosen))
+        sizes, kinds = defaultdict(set), {}
+        for each in traces.select_related("model").defer("model__config"):
+            sizes[each.model.name].add(each.tensor_parallel_size)
+            kinds[each.model.name] = {layers["kind"] for layers in each.kv_layers}
+        for model, cache in product(sizes, ("auto", engine.fp8)):
+            for backend in engine.backends_for(kinds[model]):
+                chosen = {"attention_backend": backend, "engine_args": {"kv_cache_dtype": cache}}
+                chosen |= {"engine": engine.name, "model": model, "gpu": gpu.name}
+                for size in sorted(sizes[model]):
+                    with suppress(CannotAnswer):
+                        yield resolve(Config(tensor_parallel_size=size, **chosen))
+                        if engine == VLLM and (gpu.name, cache) != ("H100-SXM", "auto"):
+                            break  # Every size is started on that one.
 
     return lambda engine: {gpu: list(on(gpu, engine)) for gpu in Gpu.objects.all()}
 
@@ -55,10 +65,8 @@ def folder_of(tmp_path):
 
 
 def attentions(deployment):
-    trace = deployment.trace
-    signatures = (each["signature"] for each in trace.operations)
-    first = next(each for each in signatures if each["axis"] == "batch")
-    return [(first["dims"], first["attrs"], layers["window"]) for layers in trace.kv_layers]
+    signatures = (each.signature for each in deployment.trace.parsed_operations)
+    return [each for each in signatures if each.op in (ATTENTION, MLA, SPARSE_MLA)]
 
 
 def test_vllm_starts_every_shipped_models_command_as_predicted(vllm, answered, folder_of):
@@ -80,9 +88,10 @@ def test_vllm_starts_every_shipped_models_command_as_predicted(vllm, answered, f
                     wrong[gpu.name, command] = repr(error)
                     continue
                 model, scheduler = found.model_config, found.scheduler_config
-                media = model.multimodal_config
+                media, graphs = model.multimodal_config, found.compilation_config
                 got = {
                     "max_model_len": model.max_model_len,
+                    "block_size": found.cache_config.block_size,
                     "dtype": str(model.dtype).removeprefix("torch."),
                     "kv_cache_dtype": found.cache_config.cache_dtype,
                     "enable_prefix_caching": found.cache_config.enable_prefix_caching,
@@ -97,12 +106,38 @@ def test_vllm_starts_every_shipped_models_command_as_predicted(vllm, answered, f
                     and backends == {config.attention_backend}
                     and found.parallel_config.tensor_parallel_size == config.tensor_parallel_size
                     and found.use_v2_model_runner == (each.trace.model_runner == "v2")
+                    and each.settings.graph_tables()[1][-1] == graphs.max_cudagraph_capture_size
                     and (media is None or media.language_model_only)
                 ):
                     wrong[gpu.name, command] = got, backends
     assert not wrong
     assert len(started) > 1000
     assert any(f"{GEMMA} --attention-backend=FLASH_ATTN" in command for _, command in started)
+
+
+@pytest.mark.parametrize("caching", [False, True])
+@pytest.mark.parametrize(
+    "model",
+    [
+        "Qwen/Qwen3.5-35B-A3B",
+        "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-NVFP4",
+        "google/gemma-4-26B-A4B",
+        "meta-llama/Llama-4-Scout-17B-16E-Instruct",
+        "XiaomiMiMo/MiMo-V2-Flash",
+        "deepseek-ai/DeepSeek-V3.2",
+    ],
+)
+def test_the_cache_is_laid_out_as_vllm_lays_it_out(vllm, model, caching):
+    from tests.starting import vllm_start
+
+    size, args = 8 if "V3.2" in model else 4, {"enable_prefix_caching": caching}
+    args |= {"kv_cache_memory_bytes": 2**34, "max_model_len": 32768, "max_num_seqs": 64}
+    config = Config(model=model, gpu="H200-SXM", tensor_parallel_size=size, engine_args=args)
+    found = resolve(config, shipped_store())
+    settings = found.settings
+    sizes = [each.block_tokens(settings.block_size, 32768) for each in settings.groups]
+    theirs = vllm_start.cache(found.trace.model.config, tensor_parallel_size=size, **args)
+    assert (settings.num_gpu_blocks, sizes) == theirs
 
 
 def describe(gpu):

@@ -18,6 +18,7 @@ from vllm.platforms.interface import DeviceCapability
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.selector import get_attn_backend
 
 PARSER = make_arg_parser(FlexibleArgumentParser())
 _CACHING = ("vllm.v1.attention.selector", "vllm.utils.flashinfer", "vllm.utils.deep_gemm")
@@ -78,17 +79,44 @@ def start(folder, flags, attentions):
         set_default_torch_dtype(settings.model_config.dtype),
         torch.device("meta"),
     ):
-        layers = [
-            Attention(
-                num_heads=dims["num_heads"],
-                head_size=dims["head_size"],
-                scale=1.0,
-                num_kv_heads=dims["num_kv_heads"],
-                cache_config=settings.cache_config,
-                logits_soft_cap=50.0 if attrs.get("soft_cap") else None,
-                per_layer_sliding_window=window,
-                prefix=f"layers.{index}",
-            )
-            for index, (dims, attrs, window) in enumerate(attentions)
-        ]
-    return settings, {layer.attn_backend.get_name() for layer in layers}
+        backends = [_backend(each, f"layers.{n}", settings) for n, each in enumerate(attentions)]
+        if attentions and settings.model_config.is_hybrid:
+            current_platform._align_hybrid_block_size(settings, backends[0])
+        elif attentions and not settings.cache_config.user_specified_block_size:
+            settings.cache_config.block_size = backends[0].get_preferred_block_size(16)
+    return settings, {backend.get_name() for backend in backends}
+
+
+def _backend(signature, name, settings):
+    dims, cache = signature.dims, settings.cache_config
+    if signature.op != "attention":
+        size, dtype = signature.cache.elements_per_token, settings.model_config.dtype
+        kind = {"use_mla": True, "use_sparse": "topk" in dims, "num_heads": dims["num_heads"]}
+        return get_attn_backend(size, dtype, cache.cache_dtype, **kind)
+    sinks = {"sinks": torch.empty(dims["num_heads"])} if signature.attrs.get("sinks") else {}
+    return Attention(
+        num_heads=dims["num_heads"],
+        head_size=dims["head_size"],
+        scale=1.0,
+        num_kv_heads=dims["num_kv_heads"],
+        cache_config=cache,
+        logits_soft_cap=50.0 if signature.attrs.get("soft_cap") else None,
+        per_layer_sliding_window=dims["window"],
+        prefix=name,
+        **sinks,
+    ).attn_backend
+
+
+def cache(config, **args):
+    """The number of blocks that vLLM makes for the whole model, and each group's block size."""
+    from vllm.v1.core import kv_cache_utils
+    from vllm.v1.worker.gpu.attn_utils import get_kv_cache_spec
+
+    from profiling.probe.engines.vllm.tracing import traceable
+
+    with traceable(config, **args) as (settings, _):
+        current_platform.update_block_size_for_backend(settings)
+        groups = kv_cache_utils.get_kv_cache_groups(settings, get_kv_cache_spec(settings))
+        size = args["kv_cache_memory_bytes"]
+        found = kv_cache_utils.get_kv_cache_config_from_groups(settings, groups, size)
+    return found.num_blocks, [group.kv_cache_spec.block_size for group in groups]

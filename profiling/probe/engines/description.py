@@ -40,6 +40,10 @@ class Engine(ABC):
         """Those that can run a model with these kinds of layer, on some GPU."""
         return tuple(self.packages)
 
+    def least_block_size(self, backend: str) -> int:
+        """The engine raises its default to this."""
+        return self.block_size
+
     def setting(self, name: str) -> str:
         """Its own name for the setting that vLLM calls `name`."""
         return self.own_names.get(name, name)

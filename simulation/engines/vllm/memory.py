@@ -40,7 +40,7 @@ def _mla_workspaces(model: ModelOnGpu, settings: SchedulerSettings) -> tuple[flo
     """What the profiling pass sets aside for expanding latents, and what an indexer keeps."""
     if not model.trace.kinds & {MLA, SPARSE_MLA}:
         return 0, 0
-    dims = {each["signature"]["op"]: each["signature"]["dims"] for each in model.trace.operations}
+    dims = {each.signature.op: each.signature.dims for each in model.trace.parsed_operations}
     mla, blocks = dims.get(MLA) or dims[SPARSE_MLA], settings.max_num_seqs * settings.block_size
     tokens = max(min(max(8 * settings.max_model_len, 4 * blocks), 2**16), blocks)
     expanded = 2 * tokens * mla["num_heads"] * (mla["qk_nope_head_dim"] + mla["v_head_dim"])
@@ -59,7 +59,7 @@ def _graph_bytes(model: ModelOnGpu, settings: SchedulerSettings) -> float:
         return 0
     decode_sizes = [size for size in sizes if size <= settings.max_num_seqs]
     shared_pool = sizes[-1] * trace.activation_bytes_per_token
-    kernels = sum(entry["calls"] for entry in trace.operations if entry["stage"] == "body")
+    kernels = sum(each.calls for each in trace.parsed_operations if each.stage == "body")
     whole = max(GRAPH_BYTES + kernels * KERNEL_BYTES, 2**20)  # vLLM counts no less for a size
     in_pieces = whole + trace.num_layers * GRAPH_BYTES
     return shared_pool + len(sizes) * in_pieces + len(decode_sizes) * whole

@@ -8,7 +8,6 @@ from typing import Any
 from profiling.costs.configuration import Configuration
 from profiling.costs.engines import VLLM
 from profiling.costs.errors import CannotAnswer
-from profiling.probe.engines.vllm.description import MLA_BACKENDS
 from simulation.engines.startup import MemoryBudget, ModelOnGpu, Started, context_length, gib
 from simulation.engines.vllm.cache_groups import StateMode, cache_layout, hybrid_block_size
 from simulation.engines.vllm.capacity import blocks_needed
@@ -124,11 +123,10 @@ def _state_mode_and_block_size(
 ) -> tuple[StateMode, int]:
     """A backend may need larger blocks than the default, and a recurrent state larger still."""
     name, caches, size = model.configuration.attention_backend, model.caches(), args.block_size
-    if (backend := MLA_BACKENDS.get(name)) and size % backend.block_size:
+    if size % (unit := VLLM.least_block_size(name)):
         if size != VLLM.block_size:
-            reason = f"{name} needs a multiple of {backend.block_size}."
-            raise CannotAnswer(reason, "engine_args.block_size")
-        size = backend.block_size
+            raise CannotAnswer(f"{name} needs a multiple of {unit}.", "engine_args.block_size")
+        size = unit
     mode: StateMode = "none"
     if caching and any(cache.bytes_per_request for cache in caches):
         if not any(cache.elements_per_token for cache in caches):

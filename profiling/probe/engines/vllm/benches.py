@@ -9,7 +9,7 @@ from profiling.costs.layers import INDEXER
 from profiling.costs.quantization import stored_as
 from profiling.costs.weight_formats import Weights
 from profiling.probe import Json, configs
-from profiling.probe.engines.vllm.description import MLA_BACKENDS
+from profiling.probe.engines.vllm.description import ENGINE
 from profiling.probe.engines.vllm.layer_benches import BENCHES
 from profiling.probe.engines.vllm.model import configured, with_random_weights
 from profiling.probe.engines.vllm.module_bench import ModuleBench
@@ -25,8 +25,8 @@ _SETTINGS = ("attention_backend", "kv_cache_dtype", "block_size", "gdn_prefill_b
 def _engine_args(task: Json) -> Json:
     attrs, limits = task["signature"]["attrs"], task["limits"]
     chosen = {name: attrs[name] for name in _SETTINGS if name in attrs}
-    if backend := MLA_BACKENDS.get(chosen.get("attention_backend", "")):
-        chosen["block_size"] = max(chosen["block_size"], backend.block_size)
+    if backend := chosen.get("attention_backend"):
+        chosen["block_size"] = max(chosen["block_size"], ENGINE.least_block_size(backend))
     elif task["signature"]["op"] == INDEXER:
         chosen["block_size"] = 64  # As every sparse backend has.
     return {

@@ -62,7 +62,7 @@ def kv_layers(settings: VllmConfig) -> list[Json]:
 
 def own_defaults(settings: VllmConfig) -> Json:
     """The settings that vLLM chooses otherwise for this model than for most."""
-    model, found = settings.model_config, {}
+    model, found = settings.model_config, dict[str, Any]()
     if (dtype := settings.cache_config.cache_dtype).startswith("fp8"):
         found["kv_cache_dtype"] = "fp8"
     elif dtype != "auto":

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from profiling.costs.errors import CannotAnswer
 from profiling.costs.layers import MLA, SPARSE_MLA
+from profiling.costs.quantization import as_loaded
 from profiling.probe.engines.description import ADA, FLASHINFER_HEAD_SIZES, HOPPER, Engine
 
 if TYPE_CHECKING:
@@ -47,6 +48,9 @@ class Vllm(Engine):
             *_PLAIN,
         )
 
+    def least_block_size(self, backend: str) -> int:
+        return MLA_BACKENDS[backend].block_size if backend in MLA_BACKENDS else self.block_size
+
     def preferred_backends(self, gpu: Gpu, trace: Trace | None = None) -> list[str]:
         own, major = self.backends_for(trace.kinds if trace else ()), gpu.compute_capability // 10
         if own != self.backends:
@@ -57,6 +61,9 @@ class Vllm(Engine):
         backend, capability = configuration.attention_backend, gpu.compute_capability
         if mla := MLA_BACKENDS.get(backend):
             _check_mla(mla, configuration, gpu)
+        described = as_loaded(trace.model.config).get("quantization_config") or {}
+        if capability < ADA and described.get("quant_algo") == "FP8" and not trace.is_what_if:
+            raise CannotAnswer(f"vLLM does not run ModelOpt's FP8 checkpoints on {gpu}.", "gpu")
         if backend != "FLASHINFER" and configuration.block_size % 16:
             raise CannotAnswer(
                 f"{backend} needs a block_size that is a multiple of 16.", "block_size"
@@ -90,6 +97,9 @@ class Vllm(Engine):
         }
         if not fits[backend]:
             return f"heads of size {size}"
+        uses_fa4 = backend == "FLASH_ATTN" and signature.attrs.get("flash_attn_version") == 4
+        if uses_fa4 and signature.attrs["kv_cache_dtype"] == "fp8":
+            return "this model with an fp8 KV cache"
         lacks_sinks = {"FLASH_ATTN": capability < HOPPER, "FLASHINFER": capability // 10 != 10}
         return (
             "attention sinks" if signature.attrs.get("sinks") and lacks_sinks.get(backend) else ""

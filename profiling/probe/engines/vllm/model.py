@@ -11,7 +11,6 @@ from vllm.config import CompilationMode, VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
@@ -115,15 +114,14 @@ def without_weights(settings: VllmConfig) -> torch.nn.Module:
     from_transformers = settings.model_config.using_transformers_backend()
     if from_transformers:  # Its parameters are put on this device, whatever the default is.
         settings.device_config.device = META
-    # Processing the KV cache's scales reads their values, and meta tensors have none.
     with (
         set_default_torch_dtype(settings.model_config.dtype),
-        patch.object(BaseKVCacheMethod, "process_weights_after_loading", lambda *_: None),
         patch.object(current_platform, "device_type", META.type),  # for buffers that name it
         META,
     ):
         model: torch.nn.Module = initialize_model(vllm_config=settings)
-        quantized.trace_as_products(model)
+        if not quantized.trace_as_products(model) and settings.quant_config:
+            raise not_modelled("a quantization config that names none of its layers")
         process_weights_after_loading(model, settings.model_config, META)
     for layer in model.modules():
         if isinstance(layer, RotaryEmbeddingBase):  # Or only its first pass would convert it.

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.linear import LinearMethodBase
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
 from profiling.costs import weight_formats
 from profiling.costs.weight_formats import PLAIN, Weights
@@ -108,18 +109,19 @@ class _Traced:
         return _product(x, self.shape[0], bias is not None, " ".join(map(str, self.weights)))
 
 
-def trace_as_products(model: torch.nn.Module) -> None:
-    """Their weights stay as a checkpoint has them, since repacking them takes a GPU."""
+def trace_as_products(model: torch.nn.Module) -> bool:
+    """Whether any is quantized. Weights stay as a checkpoint has them: repacking takes a GPU."""
+    found = False
     for layer in model.modules():
         method = getattr(layer, "quant_method", None)
-        if not isinstance(method, LinearMethodBase | FusedMoEMethodBase):
-            continue
-        if weights_of(layer).format == PLAIN:
-            continue
-        if isinstance(method, LinearMethodBase):
+        multiplies = isinstance(method, LinearMethodBase | FusedMoEMethodBase)
+        is_quantized = multiplies and weights_of(layer).format != PLAIN
+        found |= is_quantized
+        if is_quantized and isinstance(method, LinearMethodBase):
             layer.quant_method = _Traced(layer)
-        else:
-            method.process_weights_after_loading = lambda _: None
+        elif is_quantized or isinstance(method, BaseKVCacheMethod):
+            layer.quant_method.process_weights_after_loading = lambda _: None
+    return found
 
 
 def shapes_in(module: Any) -> list[list[int]]:

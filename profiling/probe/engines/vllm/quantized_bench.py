@@ -51,5 +51,5 @@ class QuantizedLinearBench(CurveBench):
 
 
 def new_layer(inputs: int, outputs: int, bias: bool, settings: VllmConfig) -> torch.nn.Module:
-    given = {"bias": bias, "quant_config": settings.quant_config, "prefix": "layer"}
+    given = {"bias": bias, "quant_config": settings.quant_config, "prefix": "o_proj"}
     return ReplicatedLinear(inputs, outputs, **given)
