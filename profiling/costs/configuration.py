@@ -103,9 +103,9 @@ class Configuration:
         check_backend(engine, self.attention_backend)
         for name in self._unusual().keys() & SETTINGS:
             if (owner := SETTINGS[name].only) and owner != engine:
-                if not SETTINGS[name].in_engine_args:
-                    raise CannotAnswer(f"{name} is not modelled on {engine.title} yet.", name)
-                raise CannotAnswer(f"{name} is {owner.title}'s, and not {engine.title}'s.", name)
+                raise CannotAnswer(
+                    f"{name} is modelled for {owner.title}, and not for {engine.title}.", name
+                )
 
     @property
     def settings(self) -> dict[str, Any]:

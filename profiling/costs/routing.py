@@ -1,7 +1,7 @@
 """How many experts a step's tokens touch, and so how many experts' weights it reads.
 
 Sweeps spread tokens evenly. Trained routers favour some experts. Their
-popularity is taken to follow a beta distribution, as docs/accuracy.md explains.
+popularity is taken to follow a beta distribution, as docs/how-it-works.md explains.
 """
 
 from collections.abc import Mapping

@@ -12,7 +12,7 @@ def test_a_scheduler_setting_is_checked_as_a_user_gives_it_and_then_passed_on(en
     name = engine.args.ENGINE.setting("block_size")
     assert engine.args(**{name: 32}).passed_to(type(engine.smallest))[name] == 32
     with pytest.raises(ValueError, match=name):
-        engine.args(**{name: 2048})
+        engine.args(**{name: 2**17})
 
 
 @pytest.mark.parametrize("version", [each.version for each in RELEASES])

@@ -170,12 +170,12 @@ def test_a_what_if_in_a_measured_format_is_that_checkpoint():
     )
     assert what_if.report.source == "measured"
     assert what_if.metrics["tpot_ms"] == pytest.approx(real.metrics["tpot_ms"])
-    with pytest.raises(CannotAnswer, match="weight_format is not modelled on SGLang"):
+    with pytest.raises(CannotAnswer, match="weight_format is modelled for vLLM"):
         serve("Qwen/Qwen3-8B", 1, engine="sglang", weight_format="awq")
 
 
 def test_the_skew_is_that_of_the_published_routing_statistics():
-    """Of Qwen3-30B-A3B on mixed text: see docs/accuracy.md."""
+    """Of Qwen3-30B-A3B on mixed text: see docs/how-it-works.md."""
     a, share = routing.SHAPE, QWEN_MOE["top_k"] / QWEN_MOE["num_experts"]
     popularity = beta.ppf((np.arange(128) + 0.5) / 128, a, a / share - a)[::-1]
     popularity /= popularity.sum()

@@ -59,7 +59,7 @@ def _is_curve(point: Measurement) -> bool:
 
 
 def _origin(pool: Pool) -> Origin:
-    evidence = Evidence(pool.points, pool.reach, 0.0)
+    evidence = Evidence(pool.points, pool.reach, lambda: 0.0)
     return Origin(pool.subject, pool.sweeps[0].run.gpu, MEASURED, "", lambda: evidence)
 
 

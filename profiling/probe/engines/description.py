@@ -29,7 +29,7 @@ class Engine(ABC):
 
     @property
     def install(self) -> str:
-        return f"Install it with: dooly install-engine {self.name}"
+        return f"Run dooly install-engine {self.name}, or pip install {self.requirement}."
 
     @property
     def backends(self) -> tuple[str, ...]:
