@@ -15,6 +15,7 @@ from profiling.costs.configuration import (
     combinations,
     variants,
 )
+from profiling.costs.engines import ENGINES, VLLM
 from profiling.costs.formats import Operation, SignatureFields, Subject, TraceRecord
 from profiling.costs.layers import Cache
 from profiling.costs.sampling import sampler_for
@@ -127,6 +128,11 @@ class Trace:
         """The operations with these settings filled in, one per signature and stage."""
         settings = {**settings, "sampling": self.sampler(settings["sampling"])}
         settings["kv_cache_dtype"] = self.kv_cache_dtype(settings["kv_cache_dtype"])
+        # Blocks that the engine enlarged by itself are timed as its default, given or not.
+        engine = ENGINES.get(self.engine, VLLM)
+        is_least = settings["block_size"] == engine.least_block_size(settings["attention_backend"])
+        if is_least or any(cache.bytes_per_request for cache in self.caches):
+            settings["block_size"] = engine.block_size
         merged: dict[tuple[str, str], Operation] = {}
         for stored in self.parsed_operations:
             operation = _with_settings(stored, settings)

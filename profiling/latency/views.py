@@ -171,7 +171,12 @@ def _trace_that_runs(row: Signature, request: HttpRequest) -> Trace | None:
     engine, traces = _chosen_engine(request)[0].name, row.traces.defer("operations")
     return max(
         traces,
-        key=lambda each: (each.engine == engine, "enforce_eager" not in each.settings, each.id),
+        key=lambda each: (
+            each.engine == engine,
+            "enforce_eager" not in each.settings,
+            "kv_cache_dtype" not in each.defaults,  # or it cannot run a 16-bit cache
+            each.id,
+        ),
         default=None,
     )
 
@@ -184,7 +189,12 @@ def _fewest_gpus(
     size = next((n for n in (1, 2, 4) if weights < n * USABLE_MEMORY * gpu.memory_bytes), 8)
     chosen = Configuration.of(served.name, gpu.name, engine.name, tensor_parallel_size=size)
     chosen = replace(chosen, attention_backend=backend) if backend else with_default_backend(chosen)
-    return chosen, availability(chosen)
+    found = availability(chosen)
+    if found.status != "impossible" and weights >= size * USABLE_MEMORY * gpu.memory_bytes:
+        found = Availability(
+            "impossible", f"Its weights leave {size} {gpu} no room for a KV cache."
+        )
+    return chosen, found
 
 
 def configuration_that_runs(row: Signature, trace: Trace, gpu: Gpu) -> Configuration:

@@ -76,6 +76,8 @@ def test_a_family_that_is_not_measured_is_answered_and_says_so(model):
     config = fewest_gpus(model).config
     answer = serve(model, 4, **config.model_dump(exclude={"model"})).as_json()
     assert (answer["metrics"]["completed"], answer["config"]) == (4, config.model_dump(mode="json"))
+    brief = config.model_dump(include={"gpu", "tensor_parallel_size"})
+    assert serve(model, 4, **brief).metrics == answer["metrics"]
     assert 1 < answer["metrics"]["tpot_ms"]["p50"] < 40
     is_new = not model.startswith("Qwen/Qwen3-VL")
     assert not is_new or answer["source"] == "estimated"
