@@ -62,7 +62,10 @@ def test_the_random_engines_preempt_and_share_in_every_kind_of_cache():
 
 @pytest.mark.parametrize("seed", HYBRID_SEEDS)
 def test_random_hybrid_caches_schedule_the_same_batches(seed):
-    assert_same(*random_hybrid_case(seed))
+    workload, settings = random_hybrid_case(seed)
+    if vllm_changes.NO_STATE_MODES.applies() and any(group.state for group in settings.groups):
+        pytest.skip(vllm_changes.NO_STATE_MODES.what)
+    assert_same(workload, settings)
 
 
 def test_the_random_hybrid_caches_of_every_kind_preempt_and_share():

@@ -79,7 +79,8 @@ def check(engine, release, everything):
     else:
         tester, variables["TEST_SGLANG_PYTHON"] = sys.executable, str(python)
     pytest = [tester, "-m", "pytest", "--quiet", "--disable-warnings", "--maxfail=10"]
-    pytest += ["-k", "not test_the_shipped_trace"]  # The first part has compared those.
+    # The first part has compared the traces. What a release cannot load is its own affair.
+    pytest += ["-k", "not test_the_shipped and not test_a_refusal_is_in_a_users_words"]
     parts = {
         "tracing": [python, "-m", "tests.releases.traces", engine, *["--all"] * everything],
         "the tests": pytest + TESTS[engine],

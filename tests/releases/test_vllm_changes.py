@@ -56,5 +56,10 @@ def test_the_defaults_of_vllm_serve_are_the_simulators_but_for_the_listed_change
     assert {name: chosen[name] for name in expected} == expected
 
 
+def test_only_later_releases_have_no_modes_of_caching_states(served):
+    has_modes = hasattr(served.cache_config, "mamba_cache_mode")
+    assert has_modes != vllm_changes.NO_STATE_MODES.applies()
+
+
 def test_vllm_captures_the_graphs_that_the_simulator_pads_to(served):
     assert served.compilation_config.cudagraph_capture_sizes == capture_sizes(ROOMY)

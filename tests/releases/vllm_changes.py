@@ -61,9 +61,13 @@ FEWER_WINDOWS = Change(
     "sliding-window layers cache a prefix only at some points, so the hits differ",
     _every_window_cached,
 )
+NO_STATE_MODES = Change(
+    "0.35.0", "recurrent layers cache their states by a new policy, which is not compared"
+)
 CHANGES = (
     LONE_PROMPT,
     FEWER_WINDOWS,
+    NO_STATE_MODES,
     Change("0.35.0", "block_size is 64 by default", defaults={"block_size": 64}),
     Change(
         "0.35.0",
