@@ -13,12 +13,13 @@ CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance"
 CHECKS += ",response_schema_conformance"
 # For a longer run: FUZZ="--phases=coverage,fuzzing,stateful --max-examples=100 --seed=2"
 OPTIONS = os.environ.get("FUZZ", "--phases=fuzzing --max-examples=12 --seed=1").split()
+FETCHES_NOTHING = {"HF_HUB_OFFLINE": "1", "UV_OFFLINE": "1", "UV_NO_CACHE": "1"}
 
 pytestmark = pytest.mark.slow
 
 
 def test_schemathesis_finds_no_server_error_and_no_answer_that_breaks_the_schema(home):
-    with Server(home, HF_HUB_OFFLINE="1") as server:  # So that adding a model fetches nothing.
+    with Server(home, **FETCHES_NOTHING) as server:
         token = subprocess.check_output([*DOOLY, "token", "admin"], env=environment(home))
         command = [Path(sys.executable).with_name("schemathesis"), "run", *OPTIONS]
         command += [f"{server.url}/api/schema/", f"--checks={CHECKS}", "--request-timeout=120"]
