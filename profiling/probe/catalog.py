@@ -25,7 +25,7 @@ _BESIDE = "_hf_quant_config.json"
 
 
 def entry(name: str, config: Json, engine: str = engines.DEFAULT) -> Json:
-    """With each tensor-parallel size at which its weights would fit a GPU in some format."""
+    """With every tensor-parallel size, so that one that is too small is refused for its memory."""
     trace_model = engines.Adapter(engine).trace
     config = {k: v for k, v in quantization.as_loaded(config).items() if k not in _NOT_ARCHITECTURE}
     try:
@@ -33,9 +33,7 @@ def entry(name: str, config: Json, engine: str = engines.DEFAULT) -> Json:
     except Exception as error:
         return {"name": name, "config": config, "error": describe_error(error)}
     whole_bytes, refusals = first["memory"]["weight_bytes"], {}
-    least_bytes = whole_bytes / (2 if quantization.is_named_in(config) else 4)
-    sizes = [n for n in SIZES[1:] if least_bytes / n < _LARGEST_GPU_BYTES]
-    variants: list[tuple[str, Any]] = [("tensor_parallel_size", n) for n in sizes]
+    variants: list[tuple[str, Any]] = [("tensor_parallel_size", n) for n in SIZES[1:]]
     if SETTINGS["enforce_eager"].is_of(engine) and whole_bytes < _LARGEST_GPU_BYTES:
         variants.append(("enforce_eager", True))
     if engine == engines.DEFAULT and name in _ALSO_IN_FLOAT16:

@@ -135,7 +135,7 @@ def test_modelopts_files_are_read_though_they_name_no_method(trace):
 def test_a_format_that_only_the_engine_can_tell_is_refused(trace):
     config = quantization.stored_as(TINY, Weights("fp8_channel"))
     config = json.loads(json.dumps(config).replace('"float', '"int'))
-    with pytest.raises(ProbeError, match="weights in a special format"):
+    with pytest.raises(ProbeError, match="weights in INT8"):
         trace(config)
 
 

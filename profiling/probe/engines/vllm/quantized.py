@@ -87,7 +87,8 @@ def weights_of(layer: Any) -> Weights:
     for names, read in _FORMATS.items():
         if name in names.split():
             return read(method)
-    raise not_modelled(f"weights in a special format (vLLM's {name})")
+    known = [title for title in ("MXFP8", "INT8", "W4A8", "GGUF") if title in name.upper()]
+    raise not_modelled(f"weights in {known[0] if known else 'a special format'} (vLLM's {name})")
 
 
 @torch.library.custom_op("dooly::quantized_linear", mutates_args=(), device_types="cuda")
@@ -109,6 +110,15 @@ class _Traced:
         return _product(x, self.shape[0], bias is not None, " ".join(map(str, self.weights)))
 
 
+def _drop_unused_indices(layer: Any) -> None:
+    """4-bit experts keep an index for each input only if the checkpoint reorders activations."""
+    method = layer.quant_method
+    is_gptq_reordered = getattr(getattr(method, "quant_config", None), "desc_act", False)
+    if not is_gptq_reordered and getattr(method, "actorder", None) != "group":
+        for name in [name for name, _ in layer.named_parameters(recurse=False) if "g_idx" in name]:
+            setattr(layer, name, None)
+
+
 def trace_as_products(model: torch.nn.Module) -> bool:
     """Whether any is quantized. Weights stay as a checkpoint has them: repacking takes a GPU."""
     found = False
@@ -120,7 +130,7 @@ def trace_as_products(model: torch.nn.Module) -> bool:
         if is_quantized and isinstance(method, LinearMethodBase):
             layer.quant_method = _Traced(layer)
         elif is_quantized or isinstance(method, BaseKVCacheMethod):
-            layer.quant_method.process_weights_after_loading = lambda _: None
+            layer.quant_method.process_weights_after_loading = _drop_unused_indices
     return found
 
 
