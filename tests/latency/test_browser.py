@@ -46,7 +46,7 @@ def test_the_page_asks_about_a_quantized_name_and_takes_the_other_files(page, se
     files = {
         "config": {"model_type": "llama"},
         "generation_config": {"top_p": 0.9},
-        "hf_quant_config": {"quantization": {"quant_algo": "NVFP4"}},
+        "hf_quant_config": {"quantization": {"quant_algo": "MXFP8"}},
     }
 
     def choose(kind):
@@ -64,12 +64,13 @@ def test_the_page_asks_about_a_quantized_name_and_takes_the_other_files(page, se
     add_unanswered("acme/one-AWQ")
     page.get_by_label("Its weights are").select_option("AWQ")
     page.get_by_role("button", name="Add").click()
-    expect(page.get_by_role("row", name="acme/one-AWQ")).to_contain_text("does not model yet")
+    cells = page.get_by_role("row", name="acme/one-AWQ").get_by_role("cell")
+    expect(cells).to_contain_text(["traced", "3.6"])  # GiB of weights: 12.6 in 16 bits.
 
-    add_unanswered("acme/two-FP4")
+    add_unanswered("acme/two-FP8")
     choose("hf_quant_config")
     choose("generation_config")
     page.get_by_role("button", name="Add").click()
-    expect(page.get_by_role("row", name="acme/two-FP4")).to_contain_text("NVFP4 weights")
-    (stored,) = server.call("/api/v1/models/?name=acme/two-FP4")[1]["results"]
+    expect(page.get_by_role("row", name="acme/two-FP8")).to_contain_text("weights in MXFP8")
+    (stored,) = server.call("/api/v1/models/?name=acme/two-FP8")[1]["results"]
     assert stored["generation_config"] == {"top_p": 0.9}

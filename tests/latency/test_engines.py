@@ -119,7 +119,7 @@ def test_sglangs_default_backend_follows_the_gpu(both, gpu, backend):
         ({"gpu": "B200"}, "fa3 does not run on B200"),
         ({"gpu": "A100-SXM-80GB", "kv_cache_dtype": "fp8"}, "no fp8 KV cache"),
         ({"attention_backend": "FLASH_ATTN"}, "FLASH_ATTN is vLLM's"),
-        ({"enforce_eager": True}, "enforce_eager is vLLM's"),
+        ({"enforce_eager": True}, "enforce_eager is modelled for vLLM, and not for SGLang"),
     ],
 )
 def test_what_sglang_cannot_run_is_refused(both, changes, cause):

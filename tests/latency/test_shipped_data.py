@@ -1,6 +1,7 @@
 """What the measurements that come with Dooly must be good for."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from benchmarks import estimation
 from profiling.costs import roofline, snapshot
 from profiling.costs.configuration import Configuration
 from profiling.costs.coverage import availability
+from profiling.costs.engines import VLLM
 from profiling.latency import shipped, suites
 from profiling.latency.models import ServedModel, Stamp, Sweep
 from profiling.latency.planner import make_plan
@@ -73,10 +75,21 @@ def test_a_database_that_holds_only_llama_lacks_only_mistrals_vocabulary(known):
     assert availability(mistral).status == "estimated"
 
 
+def first_that_runs(model, gpu):
+    """On the fewest GPUs, and in 4 bits if eight cannot hold it."""
+    for stored, size in product(("auto", "nvfp4"), (1, 2, 4, 8)):
+        for backend in VLLM.packages:
+            settings = {"attention_backend": backend, "tensor_parallel_size": size}
+            each = Configuration(model, gpu.name, weight_format=stored, **settings)
+            if availability(each).status != "impossible":
+                return each
+    pytest.fail(f"{model} does not run on {gpu}")
+
+
 def test_every_traced_model_has_plausible_costs_on_a_gpu_with_no_profile(known):
     gpu = known.gpu("B200")
     for model in ServedModel.objects.filter(status="traced"):
-        parts = estimation.gpu_parts(Configuration(model.name, gpu.name), known)
+        parts = estimation.gpu_parts(first_that_runs(model.name, gpu), known)
         at_peak = sum(
             operation.calls * np.maximum(*roofline.times_at(operation, estimation.POINTS, gpu))
             for operation, _ in parts
