@@ -4,12 +4,10 @@ Sweeps spread tokens evenly. Trained routers favour some experts. Their
 popularity is taken to follow a beta distribution, as docs/how-it-works.md explains.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 from scipy.special import betaln
 
+from profiling.costs.layers import Dims
 from profiling.costs.regression import Floats
 
 # The distribution's first parameter, and the least sum of both: few experts are used more evenly.
@@ -18,8 +16,6 @@ ERROR = 0.12  # Half of what the skew takes off a decode step's experts.
 # The engine's dummy weights are so small that these give every token the same experts: scores tie
 # in 16 bits, or a bias outweighs them.
 TIED_BY_DUMMY_WEIGHTS = ("GroupedTopKRouter", "FusedTopKBiasRouter")
-
-Dims = Mapping[str, Any]
 
 
 def is_routed(dims: Dims) -> bool:

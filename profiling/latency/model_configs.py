@@ -109,9 +109,8 @@ def shape_of(config: dict[str, Any]) -> dict[str, Any]:
 def _copy_traces_of_twin(model: ServedModel) -> None:
     """A fine-tune runs what its base model does, so it needs no trace of its own."""
     traced = ServedModel.objects.filter(status=ServedModel.Status.TRACED)
-    twin = next(
-        (other for other in traced if shape_of(other.config) == shape_of(model.config)), None
-    )
+    shape = shape_of(model.config)
+    twin = next((other for other in traced if shape_of(other.config) == shape), None)
     if twin is None:
         return
     model.status, model.default_dtype = twin.status, twin.default_dtype

@@ -72,10 +72,11 @@ def _load_model(entry: dict[str, Any]) -> None:
     model, _ = ServedModel.objects.get_or_create(
         name=entry["name"], defaults={"config": entry["config"], "shipped": True}
     )
-    is_alike = shape_of(model.config) == shape_of(entry["config"])
     if model.config == entry["config"]:
         model.traces.filter(shipped=True).delete()
-    elif model.shipped or not model.traces.exists() and is_alike:
+    elif model.shipped or (
+        not model.traces.exists() and shape_of(model.config) == shape_of(entry["config"])
+    ):
         model.traces.all().delete()  # They describe a config that is gone.
     else:
         return  # The user has given this name to a model of their own.

@@ -51,8 +51,7 @@ class Grid:
             for engine, (given, _) in self._engines.items():
                 traces = store.traces(model, engine=engine)
                 kinds = {kind for trace in traces for kind in trace.kinds}
-                backends = given.get("attention_backend", ENGINES[engine].backends_for(kinds))
-                own = {"engine": [engine], "attention_backend": list(backends)} | given
+                own = {"attention_backend": list(ENGINES[engine].backends_for(kinds))} | given
                 self._own[name, engine] = own | {"tensor_parallel_size": sizes or _sizes(traces)}
         for name in spec.gpu_prices:
             _known(gpu_named, name, "gpu_prices")
