@@ -1,7 +1,8 @@
 """Engines that take turns on one GPU, as the driver runs processes with neither MPS nor MIG.
 
-A context keeps the GPU until its time slice is over or it has no kernel left to run, if another
-has one. The next in turn then gets it, after a switch in which nothing runs.
+A context keeps the GPU until its time slice is over or it has no kernel ready to run, if another
+has one. The next in turn then gets it, after a switch in which nothing runs. No kernel is ready
+just after a step, even if the next has been launched, since that begins by copying its inputs.
 
 Each engine has its own event loop, which times a step as if the GPU were its own. It is stopped
 where it waits for that step. Once all of them wait, every kernel that could run before the next
@@ -132,6 +133,7 @@ class SharedGpu(Struct):
     now_s: float
     owner: int
     owned_s: float  # Its slices have followed one another since then.
+    has_ended_step: bool  # Its owner has, at `now_s`.
 
     def __init__(self, contexts: list[Context], slice_s: float, switch_s: float) -> None:
         self.contexts, self.slice_s, self.switch_s = contexts, slice_s, switch_s
@@ -165,13 +167,14 @@ class SharedGpu(Struct):
             own, wanted_s = contexts[self.owner], np.inf
             for turn in range(1, count):
                 wanted_s = min(wanted_s, contexts[(self.owner + turn) % count].ready_s())
-            if own.ready_s() <= max(self.now_s, wanted_s) + NO_TIME_S:
+            yields, self.has_ended_step = self.has_ended_step and wanted_s <= self.now_s, False
+            if not yields and own.ready_s() <= max(self.now_s, wanted_s) + NO_TIME_S:
                 start_s = max(self.now_s, own.ready_s())
                 slices = np.ceil((max(start_s, wanted_s) - self.owned_s) / self.slice_s - 1e-6)
                 slice_end_s = self.owned_s + max(slices, 1.0) * self.slice_s
                 self.now_s = own.work(start_s, wanted_s, max(slice_end_s, start_s))
                 if not own.is_waiting():
-                    own.alone_until_s = wanted_s
+                    own.alone_until_s, self.has_ended_step = wanted_s, True
                     return
             self.now_s = max(self.now_s, wanted_s)
             self.owner = (self.owner + 1) % count

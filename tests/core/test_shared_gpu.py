@@ -25,11 +25,13 @@ def slice_by_slice(logs):
     """When each engine's steps end, given only when they were launched and their work."""
     queues = [[[step["launch_s"] * 1e3, step["gpu_ms"]] for step in steps] for steps in logs]
     ends, owner, now, slice_end = [[] for _ in logs], 0, 0.0, SLICE_MS
+    has_ended = False
     while any(queues):
         ready = [queue[0][0] if queue else np.inf for queue in queues]
         in_turn = [(owner + n) % len(logs) for n in range(1, len(logs))]
         waiting = [n for n in in_turn if ready[n] <= now]
-        if waiting and (ready[owner] > now or now == slice_end):
+        stops, has_ended = has_ended or ready[owner] > now or now == slice_end, False
+        if waiting and stops:
             owner, now = waiting[0], now + SWITCH_MS
             slice_end = now + SLICE_MS
         elif now == slice_end:
@@ -41,6 +43,7 @@ def slice_by_slice(logs):
         else:
             now += queues[owner].pop(0)[1]
             ends[owner].append(now / 1e3)
+            has_ended = True
     return ends
 
 
@@ -87,13 +90,13 @@ def test_times_are_the_same_when_no_step_is_logged(waits):
         assert plain.stalled_s > 0
 
 
-def test_busy_engines_get_equal_time_less_the_switches_whatever_their_steps():
-    short, long = together(
-        (requests((0, 9, 900)), ROOMY, flat_costs(2, **HOST)),
-        (requests((0, 9, 200)), ROOMY, flat_costs(9, **HOST)),
+@pytest.mark.parametrize(("step_ms", "turns"), [(0.9, 1), (1.1, 2), (2.0, 2), (2.1, 3)])
+def test_a_step_waits_for_a_busy_neighbours_whole_slice_before_each_of_its_own(step_ms, turns):
+    own, _ = together(
+        (requests((0, 9, 200)), ROOMY, flat_costs(step_ms, **HOST)),
+        (requests((0, 9, 2)), ROOMY, flat_costs(900, **HOST)),
     )
-    slowdown = 2 * (1 + SWITCH_MS / SLICE_MS)
-    assert [*short.tpot_ms, *long.tpot_ms] == pytest.approx([2 * slowdown, 9 * slowdown], rel=0.01)
+    assert own.tpot_ms == pytest.approx(step_ms + turns * (SLICE_MS + 2 * SWITCH_MS), rel=0.01)
 
 
 def test_an_engine_that_waits_for_its_host_leaves_that_time_to_the_other():
