@@ -73,7 +73,7 @@ class Configuration:
         "signatures",
         ("auto", "dummy"),
         implied=True,
-        description="In FP8, dummy weights are nearly all 0, and multiply faster.",
+        description="Quantized dummy weights are nearly all 0, and multiply faster.",
     )
     weight_format: str = _setting(
         OWN, "signatures", (OWN, *FORMATS), in_engine_args=False, implied=True

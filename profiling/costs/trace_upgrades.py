@@ -5,7 +5,7 @@ from typing import Any
 from profiling.costs.formats import Operation, SignatureFields
 from profiling.costs.launches import with_layers_named
 
-VERSION = 2  # Stored traces are gone through again when this changes.
+VERSION = 3  # Stored traces are gone through again when this changes.
 _BLOCK_QUANTIZER, _CUTLASS = "per_token_group_fp8_quant", "cutlass_scaled_mm"
 
 
@@ -13,11 +13,15 @@ def upgraded(operations: list[Operation]) -> list[Operation]:
     if any(each.signature.op == _BLOCK_QUANTIZER for each in operations):
         kept = (each for each in operations if each.signature.op != _BLOCK_QUANTIZER)
         operations = [_as_product(each) if each.signature.op == _CUTLASS else each for each in kept]
-    # The host launches the sampler's kernels, so its time in that phase depends on which they are.
-    return [
-        each.model_copy(update={"varies_with": ["sampling"]}) if each.stage == "sample" else each
-        for each in with_layers_named(operations)
-    ]
+    return list(map(_with_variants, with_layers_named(operations)))
+
+
+def _with_variants(operation: Operation) -> Operation:
+    if operation.stage == "sample":  # The host launches the sampler's kernels, whichever they are.
+        return operation.model_copy(update={"varies_with": ["sampling"]})
+    if operation.signature.op == "quantized_linear":
+        return operation.model_copy(update={"varies_with": ["load_format"]})
+    return operation
 
 
 def _as_product(operation: Operation) -> Operation:
@@ -32,5 +36,4 @@ def _as_product(operation: Operation) -> Operation:
     recipe: dict[str, Any] = {"kind": "quantized_linear", "builds_kernels": True}
     recipe["engine_args"] = operation.recipe["engine_args"]
     work = operation.work.model_copy(update={"bytes_per_unit": 2 * (inputs + outputs)})
-    changed = {"signature": signature, "recipe": recipe, "work": work}
-    return operation.model_copy(update=changed | {"varies_with": ["load_format"]})
+    return operation.model_copy(update={"signature": signature, "recipe": recipe, "work": work})

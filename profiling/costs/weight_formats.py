@@ -139,7 +139,7 @@ def product(inputs: int, outputs: int, dtype: str, bias: bool, weights: Weights)
         "signature": {"op": "quantized_linear", "dims": dims, "attrs": attrs},
         "work": work,
         "recipe": {"kind": "quantized_linear", "builds_kernels": True},
-        "varies_with": ["load_format"] if FORMATS[weights.format].bits == 8 else [],
+        "varies_with": ["load_format"],
     }
 
 

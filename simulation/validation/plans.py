@@ -5,8 +5,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from profiling.costs.formats import Operation
 from profiling.costs.names import model_for
 from profiling.costs.quantization import stored_as
+from profiling.costs.roofline import weight_bits
 from profiling.costs.stores import default_store
 from profiling.costs.weight_formats import Weights
 from simulation.acceptance import speculation_of
@@ -21,11 +23,8 @@ from simulation.validation.formats import Json
 def make_plan(deployment: Launch, runs: Mapping[str, Workload], time_steps: bool) -> Json:
     config = deployment.config
     longest = deployment.settings.longest_request
-    args, operations = (
-        config.engine_args.model_dump(exclude_none=True),
-        deployment.trace.parsed_operations,
-    )
-    if not any("load_format" in each.varies_with for each in operations):
+    args = config.engine_args.model_dump(exclude_none=True)
+    if not any(map(_is_fp8_product, deployment.trace.parsed_operations)):
         args["load_format"] = "dummy"  # Only FP8 weights are given values like a checkpoint's.
     args.pop("language_model_only", None)  # The probe says so itself.
     return {
@@ -45,6 +44,10 @@ def make_plan(deployment: Launch, runs: Mapping[str, Workload], time_steps: bool
         "time_steps": time_steps,
         "runs": {name: _run(name, workload, longest) for name, workload in runs.items()},
     }
+
+
+def _is_fp8_product(operation: Operation) -> bool:
+    return "load_format" in operation.varies_with and weight_bits(operation) == 8
 
 
 def _speculation(deployment: Launch) -> Json:

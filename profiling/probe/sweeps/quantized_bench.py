@@ -36,6 +36,8 @@ class QuantizedBench(CurveBench):
         with default_dtype(getattr(torch, self.attrs["dtype"])), timing.device():
             layer = self.new_layer(*self.shape, self.attrs.get("bias", False))
             is_dummy = self.attrs.get("load_format") == "dummy"
+            for weight in layer.parameters():  # Dummy integers stay as new memory is.
+                weight.data.zero_()
             (self.fill_with_dummies if is_dummy else fill_quantized)(layer)
             layer.quant_method.process_weights_after_loading(layer)
         return layer
