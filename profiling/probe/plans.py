@@ -96,7 +96,7 @@ def _run_round(plan: Json, round_: list[list[Json]]) -> Iterator[Json]:
         lock = os.environ.get("DOOLY_GPU_LOCK", str(folder / "lock"))
         for number, tasks in enumerate(round_):
             share = folder / f"{number}.json"
-            share.write_text(json.dumps({**plan, "tasks": tasks}))
+            share.write_text(json.dumps({**plan, "tasks": tasks, "speeds": str(folder / "speeds")}))
             command = [sys.executable, "-m", "profiling.probe.worker", str(share), lock]
             process = subprocess.Popen(
                 command, stdout=subprocess.PIPE, text=True, env=env, start_new_session=True

@@ -103,9 +103,8 @@ def _measure_host(share: Json, turns: Turns) -> Iterator[Json]:
             turns.end_warm_up()
             with turns.alone():
                 start = time.monotonic()
-                sweeps = bench.sweeps()
+                sweeps, speed = host_speed.undisturbed(bench.sweeps, Path(share["speeds"]))
                 seconds = (time.monotonic() - start) / len(tasks)
-                speed = host_speed.launches_per_ms(host_speed.measure())
     except Exception as error:
         reason = report_error(error)
         yield from (failed(task, reason) for task in tasks)

@@ -45,6 +45,19 @@ class StepLog:
         self.step: Json = {"events": {}}
         self.received: dict[str, float] = {}
         self.queued: dict[str, float] = {}
+        self.compiled = 0
+
+    def count_compiles(self) -> None:
+        """Of Triton's kernels, each of which holds a step up for half a second or so."""
+        from triton.runtime.jit import JITFunction
+
+        def count(*_: Any) -> None:
+            self.compiled += 1
+
+        wrap(JITFunction, "_do_compile", count, nothing)
+
+    def noted(self) -> Json:
+        return {"received": self.received, "queued": self.queued, "compiled": self.compiled}
 
     def note(self, name: str) -> None:
         self.step[name] = monotonic()

@@ -1,6 +1,7 @@
 """A real engine with random weights, which serves workloads and notes what happened when."""
 
 import asyncio
+import gc
 import random
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
@@ -152,6 +153,7 @@ class Session(ABC):
     def watching(self, requests: list[Json], time_gpu: bool, stall_ms: float) -> Iterator[Served]:
         """Note what happens inside the block, which starts with an empty prefix cache."""
         self._start_stopwatch(time_gpu, stall_ms)
+        gc.freeze()  # As a server does, or a full collection stops the clients for half a second.
         self.submitted.clear()
         served = self.served = Served([dict(request) for request in requests], monotonic())
         yield served
@@ -189,6 +191,6 @@ class Session(ABC):
         """Run each kind of step once, so that no kernel compiles during a recorded run."""
         longest = min(self.context - 8, 4000)
         alone = ([size] for size in (longest, 40, 800, 1100, 1504, 1701, 2304, 2701))
-        for sizes in (*alone, [300, 700, 33], [17] * 40):
+        for sizes in (*alone, [300, 700, 33], [17] * 40, [longest] * 5):
             sizes = [min(size, longest) for size in sizes]
             self.serve([{"arrival_s": 0, "input_tokens": n, "output_tokens": 4} for n in sizes])

@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import gc
 import json
 import os
 import signal
@@ -166,7 +165,6 @@ class Session(session.Session):
     def _start_stopwatch(self, time_gpu: bool, stall_ms: float) -> None:
         self._ask("start", time_gpu, stall_ms, self.as_text)
         self.runs += 1
-        gc.freeze()  # as in the scheduler
 
     def _read_stopwatch(self) -> Json:
         while (log := self._ask("read")) is None:

@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
 from sglang.srt.managers.scheduler_components.idle_sleeper import IdleSleeper
-from triton.runtime.jit import JITFunction
 
 from profiling.probe import Json
 from profiling.probe.engines.sglang.observed import observe
@@ -41,7 +40,7 @@ class _Log(StepLog):
         for kind in ("prefill", "decode"):
             wrap(results, f"process_batch_result_{kind}", self.begin_update, nothing)
         wrap(scheduler.ipc_channels.send_to_detokenizer, "send_output", nothing, self.send)
-        wrap(JITFunction, "_do_compile", self.count_compile, nothing)
+        self.count_compiles()
         self.row = 0  # The tokens of one that verifies.
         if not scheduler.spec_algorithm.is_none():
             self._watch_drafts(scheduler.draft_worker)
@@ -71,7 +70,6 @@ class _Log(StepLog):
         self.receipt_s: dict[str, float] = {}
         self.lengths: dict[str, int] = {}
         self.sends: list[float] = []
-        self.compiled = 0
 
     def _close_phase(self) -> float:
         now = monotonic()
@@ -148,16 +146,12 @@ class _Log(StepLog):
     def send(self, *_: Any) -> None:
         self.sends.append(monotonic())
 
-    def count_compile(self, *_: Any) -> None:
-        self.compiled += 1
-
     def read(self) -> Json:
         if self.time_gpu:
             torch.cuda.synchronize()
         admitted: set[str] = set()
         steps = [self._describe(dict(step), admitted) for step in self.steps]
-        noted = {name: getattr(self, name) for name in ("received", "queued", "sends", "compiled")}
-        return {"steps": steps, **noted}
+        return {"steps": steps, "sends": self.sends, **self.noted()}
 
     def _describe(self, step: Json, admitted: set[str]) -> Json:
         """A step as plain data. Receiving a request is charged to the step that admits it."""

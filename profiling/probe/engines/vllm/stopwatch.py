@@ -19,6 +19,7 @@ from profiling.probe.sweeps.weights import fill_fp8
 class _Log(StepLog):
     def __init__(self, worker: Any) -> None:
         self.reset(False, 0.0)
+        self.count_compiles()
         runner = worker.model_runner
         wrap(Scheduler, "schedule", self.begin_step, self.end_schedule)
         wrap(Scheduler, "update_from_output", self.begin_update, self.end_update)
@@ -114,7 +115,7 @@ class Stopwatch:
         if log.time_gpu:
             torch.cuda.synchronize()
         steps = [_describe(dict(step)) for step in log.steps if "updated" in step]
-        return {"steps": steps, "received": log.received, "queued": log.queued}
+        return {"steps": steps, **log.noted()}
 
     def fill_fp8_weights(self: Any) -> None:
         fill_fp8(self.get_model())
