@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from statistics import median
+from statistics import geometric_mean, median
 from typing import Any, TypeVar
 
 from profiling.costs import host_speed, shared_across_engines
@@ -166,13 +166,21 @@ class Snapshot:
         return self.remember(("host_factors", place, op), find)
 
     def host_speed(self, place: Place) -> float | None:
-        """That of the machine that is assumed, as those whose speed was tested imply."""
-        factors = self.host_factors(place)
-        sweeps = (sweep for pool in self.host_pools[place].values() for sweep in pool.sweeps)
-        speeds = [
-            s.facts["host_speed"] * factors[s.run.id] for s in sweeps if s.facts.get("host_speed")
+        """That of the machine that is assumed, as those whose speed was tested imply.
+
+        Those are the user's own with this CPU, or else all that ran the engine.
+        """
+        tests: dict[tuple[Place, str], list[float]] = defaultdict(list)
+        tested = [s for s in self.sweeps if s.facts.get("host_speed")]
+        tested = [s for s in tested if s.place in self.host_pools and s.place[1:] == place[1:]]
+        for sweep in [s for s in tested if s.place == place and not s.shipped] or tested:
+            tests[sweep.place, sweep.run.id].append(sweep.facts["host_speed"])
+        implied = [
+            median(speeds) * (ratio * self.host_factors(where)[run]) ** (1 / host_speed.SPEED_POWER)
+            for (where, run), speeds in tests.items()
+            if (ratio := 1 if where == place else self.host_ratio(where, place, ""))
         ]
-        return median(speeds) if speeds else None
+        return geometric_mean(implied) if implied else None
 
     def host_ratio(self, place: Place, other: Place, op: str) -> float | None:
         """The hosts' time in one place over that in another: for that phase if both have it."""

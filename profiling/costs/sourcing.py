@@ -23,7 +23,7 @@ from profiling.costs.errors import CannotAnswer
 from profiling.costs.estimation import Estimator
 from profiling.costs.fits import Point
 from profiling.costs.formats import ESTIMATED, IMPORTED, MEASURED, Subject
-from profiling.costs.host_speed import slowed
+from profiling.costs.host_speed import SPEED_POWER, slowed
 from profiling.costs.launch_model import launch_model
 from profiling.costs.layers import ATTENTION, LAYER_KINDS
 from profiling.costs.records import Gpu, Place
@@ -138,7 +138,8 @@ def at_host_speed(snapshot: Snapshot, origin: Origin, speed: float) -> Origin:
         )
 
     def gather() -> Evidence:
-        return origin.evidence._replace(points=slowed(origin.evidence.points, assumed / speed))
+        factor = (assumed / speed) ** SPEED_POWER
+        return origin.evidence._replace(points=slowed(origin.evidence.points, factor))
 
     basis = f"{origin.basis} Scaled from a host speed of {assumed:.0f} to {speed:g}."
     key = ("at speed", origin.id, basis, origin.gpu.name)
