@@ -6,6 +6,7 @@ docs/guides/neighbours.md gives the model's reasons.
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import isotonic_regression
 
 from profiling.costs import formats
 from profiling.costs.formats import ContentionFacts, Operation, SignatureFields
@@ -111,6 +112,11 @@ def measured(snapshot: Snapshot, engine: str) -> Curves | None:
     return _through([*facts.values()])._replace(error=error, host_cpu=last.run.host_cpu)
 
 
+def _rising(values: Floats) -> Floats:
+    """The nearest that never fall from the first. A running maximum would keep only high noise."""
+    return np.append(values[0], np.maximum(isotonic_regression(values[1:]).x, values[0]))
+
+
 def _through(facts: list[ContentionFacts]) -> Curves:
     """More load never helps. The model gives the ends, and whatever was not measured at all."""
     curves = modelled()
@@ -118,15 +124,15 @@ def _through(facts: list[ContentionFacts]) -> Curves:
         inner = [(f.growth, f.waiting, f.turn_ms, f.wake_ms) for f in by_cpu]
         rows = np.array([curves.slowdowns[0], *inner, curves.slowdowns[-1]])
         # Noise moves time between growing and waiting, so it is their product that must rise.
-        rising = np.maximum.accumulate(stretch(rows))
+        rising = _rising(stretch(rows))
         rows[:, WAITING] = np.maximum(rising / rows[:, GROWTH] - 1, 0)
-        rows[:, WAKE_MS] = np.maximum.accumulate(rows[:, WAKE_MS])
+        rows[:, WAKE_MS] = _rising(rows[:, WAKE_MS])
         loads = np.array([0, *(f.cpu_load for f in by_cpu), MOST_CPU_LOAD])
         curves = curves._replace(cpu_loads=loads, slowdowns=rows, reach=(loads[-2], 0))
     if by_memory := sorted((f for f in facts if f.memory_load), key=lambda f: f.memory_load):
         loads = np.array([0, *(f.memory_load for f in by_memory)])
         totals = np.array([1, *(f.growth * (1 + f.waiting) for f in by_memory)])
-        growths = np.maximum.accumulate(totals / stretch(curves.at(loads, 0 * loads)))
+        growths = _rising(totals / stretch(curves.at(loads, 0 * loads)))
         at_peak = 1 + (growths[-1] - 1) / loads[-1]
         curves = curves._replace(
             memory_loads=np.append(loads, 1),
