@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from profiling.costs import fusion, host_link, roofline, snapshot, sustained_load
+from profiling.costs import fusion, host_link, roofline, shared_keys, snapshot, sustained_load
 from profiling.costs.attention_model import PARAMS_SIZE, rescaled
 from profiling.costs.configuration import Configuration
 from profiling.costs.coverage import (
@@ -24,13 +24,11 @@ from profiling.costs.formats import (
     DRAFT,
     ESTIMATED,
     LORA_STAGES,
-    MEASURED,
     SOURCES,
     SignatureFields,
 )
 from profiling.costs.lora import adapter_bytes
 from profiling.costs.regression import Floats
-from profiling.costs.sourcing import Origin
 from profiling.costs.store import Store
 from simulation.core.costs import HOST_SHAPE, PHASES, StepCosts, SustainedLoad
 from simulation.core.result import Usage
@@ -112,8 +110,9 @@ class Costing:
         revision: str,
         slowdown: sustained_load.Slowdown | None = None,
         link: host_link.HostLink | None = None,
+        least_saving: shared_keys.Saving = shared_keys.NONE,
     ) -> None:
-        self.revision, self.slowdown = revision, slowdown
+        self.revision, self.slowdown, self.least_saving = revision, slowdown, least_saving
         self.configuration = coverage.configuration
         self.link = link or host_link.estimate(coverage.gpu)
         self.gpu, self.trace = coverage.gpu, coverage.trace
@@ -303,7 +302,9 @@ def costing_for(configuration: Configuration, store: Store | None = None) -> Cos
     def make() -> Costing:
         coverage = coverage_of(configuration, known)
         slowdown = sustained_load.slowdown_on(known, coverage.gpu)
-        return Costing(coverage, known.revision, slowdown, host_link.measured(known, coverage.gpu))
+        link = host_link.measured(known, coverage.gpu)
+        saving = shared_keys.least_on(known, coverage.gpu)
+        return Costing(coverage, known.revision, slowdown, link, saving)
 
     return known.remember(("costing", configuration), make)
 
@@ -334,18 +335,16 @@ def _verify_share(signature: SignatureFields, costing: Costing) -> float:
     return 0.0 if is_prefill else signature.layer.verify_share(signature.dims)
 
 
-def _memory_costs(costing: Costing, origins: Sequence[Origin]) -> dict[str, Any]:
-    """Those that follow from the bytes of a token's cache. `origins` are of the attention."""
+def _memory_costs(costing: Costing, savings: Sequence[shared_keys.Saving]) -> dict[str, Any]:
+    """Those that follow from the bytes of a token's cache. `savings` are of the attention."""
     trace, link = costing.trace, costing.link
     dtype = trace.kv_cache_dtype(costing.configuration.kv_cache_dtype)
     sizes = {c: c.bytes_per_token(trace.dtype if dtype == "auto" else dtype) for c in trace.caches}
     token_bytes = sum(size * trace.caches[cache] for cache, size in sizes.items())
-    # Kernels differ too much in what sharing saves them for it to be estimated.
-    facts = [origin.facts if origin.source == MEASURED else {} for origin in origins]
     # Each of the L2 cache's two partitions keeps its own copy of what its half of the GPU reads.
-    l2_bytes = max([0, *(each.get("l2_bytes", 0) for each in facts)]) / 2
+    l2_bytes = max([0, *(each.l2_bytes for each in savings)]) / 2
     return {
-        "shared_key_savings": tuple(float(each.get("shared_key_saving", 0)) for each in facts),
+        "shared_key_savings": tuple(each.share for each in savings),
         "l2_keys": l2_bytes / max([1, *sizes.values()]),
         "load_ms": link.latency_ms,
         "load_token_ms": token_bytes / link.gb_per_s / 1e6,
@@ -365,7 +364,7 @@ def _step_costs(costing: Costing, max_tokens: int, max_requests: int, http: bool
     for stage, like in zip(LORA_STAGES, ("body", "body", "head"), strict=True):
         tables[stage] = np.zeros(len(tables[like]) * bool(costing.configuration.max_loras))
     host_ms = np.zeros(HOST_SHAPE)
-    params, layers, origins = [], [], []
+    params, layers, savings = [], [], []
     for part in costing.parts(http):
         operation, origin = part
         match origin.model:
@@ -378,7 +377,9 @@ def _step_costs(costing: Costing, max_tokens: int, max_requests: int, http: bool
                 on_gpu = costing.factors.gpu_compute, costing.factors.gpu_bandwidth
                 params.append(rescaled(attention.params, *on_gpu))
                 layers.append(operation)
-                origins.append(origin)
+                savings.append(
+                    shared_keys.saving_of(operation.signature, origin, costing.least_saving)
+                )
     return StepCosts(
         body_ms=tables["body"],
         head_ms=tables["head"],
@@ -395,7 +396,7 @@ def _step_costs(costing: Costing, max_tokens: int, max_requests: int, http: bool
         lora_head_ms=tables["lora_head"],
         lora_copy_ms=adapter_bytes(costing.trace.parsed_operations) / costing.link.gb_per_s / 1e6,
         verify_shares=tuple(_verify_share(each.signature, costing) for each in layers),
-        **_memory_costs(costing, origins),
+        **_memory_costs(costing, savings),
         host_ms=host_ms,
         sustained_load=_sustained_load(costing, max_tokens),
         waits_for_gpu=costing.waits_for_gpu,
