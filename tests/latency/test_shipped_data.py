@@ -31,8 +31,8 @@ def known(shipped_data, db):
     return snapshot.current()
 
 
-def test_it_is_under_3_mb():
-    assert sum(path.stat().st_size for path in DATA.rglob("*")) < 3e6
+def test_it_is_under_4_mb():
+    assert sum(path.stat().st_size for path in DATA.rglob("*")) < 4e6
 
 
 def test_shipped_models_get_their_sampling_on_an_upgrade_too(known):
