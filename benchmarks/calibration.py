@@ -28,7 +28,8 @@ def scored(recording, without, calibration=None):
     from simulation.validation import scoring
 
     calibrations.set_finder(lambda _: calibration)
-    config = recording.config.model_copy(update={"calibration": calibration and calibration.id})
+    own = calibration and {"calibration": calibration.id, "host_speed": None}
+    config = recording.config.model_copy(update=own)
     runs = {
         name: replace(run, steps=())
         for name, run in recording.runs.items()
@@ -52,7 +53,8 @@ def report(run):
     from simulation.validation import recordings
 
     every = [recordings.read(path) for path in recordings.shipped_paths()]
-    usable = [each for each in every if run in each.runs and len(each.runs) > 1]
+    # A calibration is of one engine that has the GPU to itself.
+    usable = [each for each in every if run in each.runs and len(each.runs) > 1 and not each.others]
     found = [calibrated_on(each, run) for each in usable]
     before = [scored(each, run) for each in usable]
     after = [scored(each, run, own) for each, own in zip(usable, found, strict=True)]
@@ -65,7 +67,7 @@ def report(run):
     print(tabulate(rows, ["Recording", "TTFT", "after", "TPOT", "after", "Factors", ""]))
     print(f"Bands: {bands(before)} before, and {bands(after)} after.")
 
-    machines = list(map(coverage.machine_of, before))
+    machines = [(coverage.machine_of(each), each["config"]["engine"]) for each in before]
     pairs = [
         (old, scored(each, run, other))
         for each, old, machine in zip(usable, before, machines, strict=True)

@@ -25,7 +25,7 @@ def _in(facts: Mapping[str, Any]) -> Saving | None:
 
 
 def least_on(snapshot: Snapshot, gpu: Gpu) -> Saving:
-    """Of those measured there. Other GPUs' tell little: an H200 gains far less than an H100 does."""
+    """Of those measured there. Other GPUs' tell little: an H200 gains far less than an H100."""
     found = (_in(sweep.facts) for sweep in snapshot.sweeps if sweep.run.gpu == gpu)
     return min(filter(None, found), default=NONE)
 

@@ -19,7 +19,9 @@ class Miss(NamedTuple):
 
 
 def machine_of(recording: Json) -> str:
-    """These two sets each come from one machine, as do recordings with one host speed."""
+    """Where none is named, these two sets each come from one, as do those of one host speed."""
+    if recording["machine"]:
+        return str(recording["machine"])
     if recording["group"] in ("reference", "sglang"):
         return str(recording["group"])
     return str(recording["config"]["host_speed"] or recording["name"])

@@ -99,6 +99,7 @@ class RecordingFile(_Part):
     engine: Name
     engine_version: Name
     attention_backend: Name
+    machine: str | None = None  # A name that recordings from one machine share.
     host_cpu: Name | None = None
     host: Host = Host()
     engine_args: dict[str, Any] = {}

@@ -24,7 +24,7 @@ from simulation.traffic.traffic import Floats
 from simulation.validation import formats, step_logs
 
 SHIPPED = Path(__file__).parent / "data" / "recordings"
-GROUPS = ("reference", "further", "families", "sglang")  # the folders in it
+GROUPS = ("reference", "further", "families", "modes", "sglang")  # the folders in it
 MOST_BYTES = 2**29  # once unpacked
 BENCH_RUN = "bench"
 BENCH_METADATA = (
@@ -49,6 +49,7 @@ class Recording:
     num_gpu_blocks: int | None  # what the engine chose, unless it was told
     group: str | None = None  # of a shipped one
     others: Sequence["Recording"] = ()  # on its GPU, each of whose runs began with its own
+    machine: str | None = None
 
 
 def shipped_paths() -> list[Path]:
@@ -112,7 +113,8 @@ def _from_recording(name: str, file: formats.RecordingFile) -> Recording:
     runs = {name: _run(run) for name, run in file.runs.items()}
     was_told = config.engine_args.own("num_gpu_blocks_override")
     others = [_from_recording(name, each) for each in file.shares_gpu_with]
-    return Recording(name, config, runs, None if was_told else blocks, others=others)
+    chosen = None if was_told else blocks
+    return Recording(name, config, runs, chosen, others=others, machine=file.machine)
 
 
 def _match_rate(file: formats.RecordingFile) -> float | None:

@@ -86,6 +86,7 @@ def validate(recording: Recording) -> Json:
     return {
         "name": recording.name,
         "group": recording.group,
+        "machine": recording.machine,
         "config": started.config.model_dump(mode="json") | {"neighbours": None},  # A run's own.
         "source": max((run["source"] for run in runs), key=SOURCES.index),
         "score": mean_scores(runs),
