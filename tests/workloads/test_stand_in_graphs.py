@@ -139,6 +139,28 @@ def test_few_sessions_are_chosen_to_have_the_load_that_tables_miss(explorers):
     assert error(stand_in) < 0.05 < error(stand_in.model_copy(update={"ages": []}))
 
 
+def test_sessions_age_while_they_are_served():
+    turn = {"input_tokens": 1000, "cached_tokens": 0, "output_tokens": 2000, "think_s": 0}
+    rows = [turn | {"session_id": f"s{each}"} for each in range(20) for _ in range(5)]
+    ages = fit(load(json_lines(rows)).traffic).ages  # A turn is taken to last 40 s.
+    assert [(age.from_s, age.calls) for age in ages] == [(0, 20), (30, 20), (60, 20), (120, 40)]
+    assert {(age.running_token_s, age.attended_pairs) for age in ages} == {(40_000, 500_000)}
+
+
+def test_sessions_are_chosen_by_whichever_loads_their_ages_give(explorers):
+    def attended_pairs(scale):
+        stored = fit(explorers).model_dump()
+        for age in stored["ages"]:
+            pairs = age.pop("attended_pairs")
+            del age["running_token_s"], age["input_tokens"]
+            age |= {"attended_pairs": scale * pairs} if scale else {}
+        traffic = generate(StandIn.model_validate(stored), len(explorers), seed=0)
+        shared = reuse(traffic).tokens
+        return (np.square(traffic.input_tokens) - np.square(shared)).sum()
+
+    assert 1.1 * attended_pairs(0.5) < attended_pairs(None) < attended_pairs(2) / 1.1
+
+
 @pytest.mark.parametrize(
     "steering, figure, factor",
     [

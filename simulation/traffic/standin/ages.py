@@ -4,53 +4,59 @@ A few sessions have chance features that tables average away, such as heavy sub-
 start. Those decide when a cache overflows, so drawn sessions are chosen to have the same load.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from simulation.traffic import limits
 from simulation.traffic.standin.curves import rounded
 from simulation.traffic.standin.description import SMALLEST_GROUP, Age
 from simulation.traffic.traffic import Floats, Integers
 
-EDGES_S = 30 * 2 ** np.arange(9)
-TOKEN_S = 0.02  # about what a token of a reply takes
+EDGES_S = 30 * 2 ** np.arange(11)
+REPLY_TOKEN_S, NEW_TOKEN_S = 0.02, 1e-4  # about what a token takes on a busy server
 IDLE_S = 300  # A history that waits longer is taken to have left the cache.
 TOTAL_WEIGHT = 4  # of the number of calls, so that the last session is seldom cut short
 ROUNDS = 8
+MEANS = ("new_tokens", "held_token_s", "input_tokens", "attended_pairs", "running_token_s")
 
 
 class Calls(NamedTuple):
-    age_s: Floats  # since its session began, if no call took any time
+    waits: Sequence[Sequence[int]]  # the earlier calls that each waits for
     think_s: Floats
     prompts: Integers
     replies: Integers
     shared: Integers
 
+    def ages_s(self) -> Floats:
+        """When each is sent, since its session began."""
+        lasts = self.replies * REPLY_TOKEN_S + (self.prompts - self.shared) * NEW_TOKEN_S
+        ages, lasts_s = self.think_s.tolist(), lasts.tolist()
+        for row, others in enumerate(self.waits):
+            ages[row] += max((ages[other] + lasts_s[other] for other in others), default=0)
+        return np.array(ages)
+
     def sums(self, group_of: Integers, groups: int) -> Floats:
-        """For each group: its calls, their new tokens, and the token-seconds that they hold."""
-        waiting_s = self.think_s * (self.think_s < IDLE_S)
-        held = self.prompts * (self.replies * TOKEN_S) + self.shared * waiting_s
-        figures = None, self.prompts - self.shared, held
+        """For each group: its calls, and its total of each of MEANS."""
+        new, running = self.prompts - self.shared, self.prompts * (self.replies * REPLY_TOKEN_S)
+        held = running + self.shared * (self.think_s * (self.think_s < IDLE_S))
+        figures = None, new, held, self.prompts, new * (self.shared + new / 2), running
         return np.column_stack([np.bincount(group_of, each, groups) for each in figures])
 
 
 def ages_of(calls: Calls) -> list[dict[str, Any]]:
-    edges, start, size = [0], 0, len(calls.age_s)
+    ages_s = calls.ages_s()
+    edges, start, size = [0], 0, len(ages_s)
     for edge in EDGES_S.tolist():
-        end = int((calls.age_s < edge).sum())
+        end = int((ages_s < edge).sum())
         if min(end - start, size - end) >= SMALLEST_GROUP:
             edges.append(edge)
             start = end
-    sums = calls.sums(np.searchsorted(edges[1:], calls.age_s, side="right"), len(edges))
+    sums = calls.sums(np.searchsorted(edges[1:], ages_s, side="right"), len(edges))
     return [
-        {
-            "from_s": edge,
-            "calls": round(count),
-            "new_tokens": min(rounded(new / count), limits.MAX_TOKENS),
-            "held_token_s": rounded(held / count),
-        }
-        for edge, (count, new, held) in zip(edges, sums.tolist(), strict=True)
+        {"from_s": edge, "calls": round(count)}
+        | {name: rounded(total / count) for name, total in zip(MEANS, totals, strict=True)}
+        for edge, (count, *totals) in zip(edges, sums.tolist(), strict=True)
     ]
 
 
@@ -59,16 +65,19 @@ def best_draws(calls: Calls, sizes: Integers, ages: list[Age], share: float) -> 
     end to end. Gives a draw for each, so that together they bring this share of the `ages`.
     """
     sessions, draws = sizes.shape
-    band = np.searchsorted([age.from_s for age in ages[1:]], calls.age_s, side="right")
+    band = np.searchsorted([age.from_s for age in ages[1:]], calls.ages_s(), side="right")
     group_of = np.repeat(np.arange(sizes.size), sizes.ravel()) * len(ages) + band
-    loads = calls.sums(group_of, sizes.size * len(ages)).reshape(sessions, draws, -1)
-    wanted = np.array([age.calls * np.array([1, age.new_tokens, age.held_token_s]) for age in ages])
-    loads = np.dstack([loads, sizes])
+    loads = calls.sums(group_of, sizes.size * len(ages)).reshape(sessions, draws, len(ages), -1)
+    means = np.array([[1, *(getattr(age, name) for name in MEANS)] for age in ages], float)
+    # Totals up to each age, so that load which comes a little early or late costs little.
+    wanted = np.cumsum(means * [[age.calls] for age in ages], axis=0)
+    given = ~np.isnan(wanted)
+    loads = np.dstack([loads.cumsum(axis=2)[:, :, given], sizes])
     scale = np.sqrt(loads.var(axis=1).sum(axis=0)) + 1
     scale[-1] /= TOTAL_WEIGHT
     loads /= scale
     chosen = np.zeros(sessions, np.int64)
-    excess = loads[:, 0].sum(axis=0) - np.append(wanted, wanted[:, 0].sum()) * share / scale
+    excess = loads[:, 0].sum(axis=0) - np.append(wanted[given], wanted[-1, 0]) * share / scale
     for session in list(range(sessions)) * ROUNDS:
         options = excess - loads[session, chosen[session]] + loads[session]
         chosen[session] = np.square(options).sum(axis=1).argmin()

@@ -66,6 +66,7 @@ class Phase(_Part):
 
 
 Number = Annotated[int, Field(ge=0, le=limits.MAX_REQUESTS)]
+Load = Annotated[float, Field(ge=0, le=1e15)]
 Factor = Annotated[float, Field(ge=0.1, le=100)]
 
 
@@ -128,12 +129,15 @@ class Level(_Part):
 
 
 class Age(_Part):
-    """The calls that sessions make once they have thought for `from_s`, up to the next age."""
+    """The calls that sessions make from this age up to the next. The rest are their means."""
 
     from_s: limits.Seconds = 0
     calls: limits.Count
-    new_tokens: float = Field(ge=0, le=limits.MAX_TOKENS, description="The mean.")
-    held_token_s: float = Field(ge=0, le=1e15, description="The mean of cached tokens times time.")
+    new_tokens: Load
+    held_token_s: Load = Field(description="Cached tokens times time.")
+    running_token_s: Load | None = Field(default=None, description="Of that, during replies.")
+    input_tokens: Load | None = None
+    attended_pairs: Load | None = Field(default=None, description="New tokens times their context.")
 
 
 class Steering(_Part):

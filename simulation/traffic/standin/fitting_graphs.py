@@ -105,10 +105,8 @@ class Agents:
     def _ages(self) -> list[dict[str, Any]]:
         think_s = self._think_s.copy()
         think_s[self.firsts] = 0
-        ages, thinks = [0.0] * len(think_s), think_s.tolist()
-        for row, others in sorted(self._waits.items()):
-            ages[row] = max(ages[other] for other in others) + thinks[row]
-        return ages_of(Calls(np.array(ages), think_s, self._prompts, self._replies, self._shared))
+        waits = [self._waits.get(row, ()) for row in range(len(think_s))]
+        return ages_of(Calls(waits, think_s, self._prompts, self._replies, self._shared))
 
     def _chances_of_ends(self) -> tuple[Floats, bool]:
         """Where a log was cut from ongoing traffic, a next turn may have come after its end."""

@@ -32,7 +32,7 @@ from simulation.traffic.traffic import TIMED, Traffic
 
 LARGEST_DECK = 4096
 FEWEST_DRAWS, MOST_DRAWS = 4, 16  # of each session, where they are chosen
-DRAWN_CALLS = 64_000  # over all draws
+DRAWN_CALLS = 200_000  # over all draws
 PEER = -1  # as a source: the first call of the latest agent at that depth, in any session
 TURN, END, RESTART = range(3)
 
@@ -61,6 +61,12 @@ class Call(NamedTuple):
 class Session(NamedTuple):
     first: First
     calls: list[Call]
+
+    def waits(self, offset: int) -> Iterator[list[int]]:
+        """What each call waits for, if the first is in this row."""
+        for row, call in enumerate(self.calls):
+            before = [] if row == call.agent else [call.source]
+            yield [offset + each for each in call.after + before]
 
 
 class Graphs:
@@ -127,15 +133,17 @@ class Graphs:
     def _chosen(self, firsts: Iterator[First], room: int, draws: int) -> list[Session]:
         """Of several draws for each session, those that together have the trace's `ages`."""
         stand_in, options, calls = self._stand_in, list[list[Session]](), list[Call]()
+        waits = list[list[int]]()
         count = math.ceil(room * stand_in.num_firsts / stand_in.num_requests)
         while len(options) < min(count, FEW_SESSIONS) and len(calls) < 2 * draws * room:
             first = next(firsts)
             options.append([self._drawn(first, room) for _ in range(draws)])
-            calls += chain.from_iterable(each.calls for each in options[-1])
-        ages, prompts, replies, _, _, think, _, shared, _ = zip(*calls, strict=True)
-        ages_s, think_s = np.array([ages, think], float) / 1e6
+            for each in options[-1]:
+                waits += each.waits(len(calls))
+                calls += each.calls
+        _, prompts, replies, _, _, think, _, shared, _ = zip(*calls, strict=True)
         chosen = best_draws(
-            Calls(ages_s, think_s, *np.array([prompts, replies, shared])),
+            Calls(waits, np.array(think) / 1e6, *np.array([prompts, replies, shared])),
             np.array([[len(each.calls) for each in row] for row in options]),
             stand_in.ages,
             len(options) / stand_in.num_firsts,
