@@ -32,6 +32,11 @@ function show(body, original, standIn) {
   }
   const hits = [original, standIn].map((metrics) => 100 * metrics.prefix_cache_hit_rate);
   if (hits.some(Boolean)) add("Cache hits (%)", ...hits);
+  const rejected = [original, standIn].map((metrics) => metrics.rejected.toLocaleString("en"));
+  Object.assign(form.querySelector(".warning"), {
+    hidden: !(original.rejected || standIn.rejected),
+    textContent: `Too long for this model, and left out: ${rejected[0]} of the original's requests and ${rejected[1]} of the stand-in's. Choose a model that holds more.`,
+  });
 }
 
 const steering = () => [...form.querySelectorAll("#steering input")].filter(({ value }) => value);
@@ -50,7 +55,7 @@ async function compare() {
   const [table, { model, gpu, ...fields }] = [form.querySelector("table"), Object.fromEntries(new FormData(form))];
   const paces = ["concurrency", "rate", "speedup"].filter((name) => name in fields);
   const pace = Object.fromEntries(paces.map((name) => [name, Number(fields[name])]));
-  table.hidden = true;
+  table.hidden = form.querySelector(".warning").hidden = true;
   table.parentElement.classList.remove("outdated");
   const stand_in = await fetchStandIn();
   const original = await predict({ model, gpu }, { id: Number(form.dataset.id), ...pace }, "Simulating the original");

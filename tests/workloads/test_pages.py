@@ -2,7 +2,7 @@ import json
 
 from playwright.sync_api import expect
 
-from tests.workloads.files import REQUESTS, bursty_text, text
+from tests.workloads.files import REQUESTS, VIDUR, bursty_text, text
 from tests.workloads.test_waits import agent_session
 
 
@@ -56,11 +56,18 @@ def test_a_stand_in_is_compared_with_its_trace_and_downloaded(page):
     choose_file(page, bursty_text())
     page.get_by_role("button", name="Compare its predictions").click()
     expect(page.get_by_role("row", name="TPOT p90")).to_contain_text("%")
+    expect(page.locator("#stand-in .warning")).to_be_hidden()
     page.get_by_label("Speed-up").fill("2")
     expect(page.locator(".outdated table")).to_be_visible()
     with page.expect_download() as download:
         page.get_by_role("link", name="Download").click()
     assert json.loads(download.value.path().read_text())["format"] == "traffic-stand-in"
+
+
+def test_a_comparison_says_how_many_requests_it_left_out(page):
+    choose_file(page, text(VIDUR, [(at, 100 if at % 5 else 200_000, 9) for at in range(60)]))
+    page.get_by_role("button", name="Compare its predictions").click()
+    expect(page.locator("#stand-in .warning")).to_contain_text("12 of the original's requests")
 
 
 def test_questions_about_a_usage_report_are_answered_on_the_form(page):
