@@ -4,6 +4,7 @@ A slot has the largest rank in every product, whichever an adapter trains, and t
 all of it. So the costs follow from the engine's settings, and not from the adapters.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from profiling.costs import experts
 from profiling.costs.configuration import Configuration
 from profiling.costs.engines import VLLM, release
 from profiling.costs.errors import CannotAnswer
-from profiling.costs.formats import Operation, SignatureFields, Work
+from profiling.costs.formats import Operation, SignatureFields, Subject, Work
 from profiling.costs.layers import ATTENTION
 from profiling.costs.records import Trace
 from profiling.costs.what_if import shape_of
@@ -30,20 +31,15 @@ def with_lora(trace: Trace, configuration: Configuration) -> Trace:
     rank, hidden = configuration.max_lora_rank, experts.hidden_size(trace)
 
     def kernels(inputs: int, slices: list[int], calls: int, stage: str) -> Operation:
-        adapters, weights = 1 if stage == "lora_one" else slots, len(slices) * inputs + sum(slices)
+        adapters = 1 if stage == "lora_one" else slots
         dims = {"in_features": inputs, "out_features": sum(slices), "slices": slices}
         dims |= {"rank": rank, "slots": slots, "adapters": adapters}
         axis: Any = "requests" if stage == "lora_head" else "tokens"
         signature = SignatureFields(
             op=LORA_LINEAR, axis=axis, dims=dims, attrs={"dtype": trace.dtype}
         )
-        work = Work(
-            flops_per_unit=2 * rank * weights,
-            bytes_per_unit=_BYTES * (weights + sum(slices)),  # The output is read, then written.
-            bytes_fixed=_BYTES * rank * weights * adapters,
-        )
         return Operation.model_validate(
-            {"signature": signature, "work": work, "calls": calls, "stage": stage}
+            {"signature": signature, "work": _work(dims), "calls": calls, "stage": stage}
             | {"recipe": {"kind": "lora"}}
         )
 
@@ -59,6 +55,23 @@ def with_lora(trace: Trace, configuration: Configuration) -> Trace:
         operations=[*trace.parsed_operations, *added, *_host(trace, added, configuration)],
         weight_bytes=trace.weight_bytes + slots * (adapter_bytes(added) + at_both_ends),
     )
+
+
+def _work(dims: Mapping[str, Any]) -> Work:
+    rank, outputs = dims["rank"], dims["out_features"]
+    weights = len(dims["slices"]) * dims["in_features"] + outputs
+    return Work(
+        flops_per_unit=2 * rank * weights,
+        bytes_per_unit=_BYTES * (weights + outputs),  # The output is read, then written.
+        bytes_fixed=_BYTES * rank * weights * dims["adapters"],
+    )
+
+
+def with_work(subject: Subject) -> Subject:
+    """A store takes a signature's work from the traces, and LoRA's kernels are in none."""
+    if subject.signature.op != LORA_LINEAR:
+        return subject
+    return Subject(signature=subject.signature, work=_work(subject.signature.dims))
 
 
 def adapter_bytes(operations: list[Operation]) -> int:

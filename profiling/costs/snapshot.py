@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from statistics import geometric_mean, median
 from typing import Any, TypeVar
 
-from profiling.costs import host_speed, shared_across_engines
+from profiling.costs import host_speed, lora, shared_across_engines
 from profiling.costs.errors import CannotAnswer, unknown_gpu
 from profiling.costs.fits import Point
 from profiling.costs.formats import MEASURED, SOURCES, Subject
@@ -124,7 +124,7 @@ class Snapshot:
         kept = [sweep for sweep in sweeps if sweep.run.source == MEASURED] or sweeps
         curated = self._curated.get(kept[0].signature_id, [])
         return Pool(
-            kept[0].subject,
+            lora.with_work(kept[0].subject),
             place,
             self.store,
             kept,
