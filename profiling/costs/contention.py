@@ -94,22 +94,23 @@ def modelled() -> Curves:
 
 
 def measured(snapshot: Snapshot, engine: str) -> Curves | None:
-    """On the CPU that was measured last, with any GPU. The user's own come before the shipped."""
-    sweeps = [
-        sweep
-        for sweep in snapshot.sweeps
-        if sweep.signature.op == OP and sweep.run.engine == engine and "contention" in sweep.facts
-    ]
-    if not sweeps:
+    """On the CPU that was measured last, with any GPU. The user's own come before the shipped.
+
+    Another engine's are an estimate: it is mostly Linux that decides how long a thread waits.
+    """
+    every = [s for s in snapshot.sweeps if s.signature.op == OP and "contention" in s.facts]
+    if not every:
         return None
-    last = max(sweeps, key=lambda sweep: (not sweep.shipped, sweep.run.date))
+    last = max(every, key=lambda s: (s.run.engine == engine, not s.shipped, s.run.date))
+    sweeps = [sweep for sweep in every if sweep.run.engine == last.run.engine]
     facts = {
         sweep.signature_id: formats.ContentionFacts.model_validate(sweep.facts["contention"])
         for sweep in sweeps
         if (sweep.shipped, sweep.run.host_cpu) == (last.shipped, last.run.host_cpu)
     }
     error = _ERROR_OTHER_HOST if last.shipped else _ERROR_OWN_HOST
-    return _through([*facts.values()])._replace(error=error, host_cpu=last.run.host_cpu)
+    curves = _through([*facts.values()])._replace(error=error, host_cpu=last.run.host_cpu)
+    return curves if last.run.engine == engine else curves._replace(reach=(0, 0))
 
 
 def _rising(values: Floats) -> Floats:

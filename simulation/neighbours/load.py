@@ -45,8 +45,8 @@ class Load:
         warnings = list(report.warnings)
         if not self.is_measured:
             warnings.append(
-                "The neighbours' effect is estimated from how Linux shares cores, and was far too "
-                "high on the one run that checks it. Measure it on your host with: "
+                "The neighbours' effect is a rough estimate, as this engine has not been measured "
+                "beside such a load. Measure it on your host with: "
                 f"{costing.configuration.profile_command()} --only {contention.OP}"
             )
         if self.trace_name:
