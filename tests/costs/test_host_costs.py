@@ -1,5 +1,6 @@
 """What the host's signatures name, and how their costs reach other models and machines."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from profiling.costs.configuration import Configuration
 from profiling.costs.coverage import coverage_of
 from profiling.costs.errors import CannotAnswer
 from profiling.costs.fits import HostFit
+from profiling.costs.host_speed import SPEED_POWER, time_factors
 from profiling.costs.launch_model import LaunchModel
 from profiling.costs.stores import shipped_store
 from profiling.probe.host_speed import launches_per_ms
@@ -93,18 +95,40 @@ def test_a_cpu_that_never_ran_a_model_pays_its_own_pace_for_it(known):
     [slower] = (cpu for cpu in known.host_cpus_of("vllm") if "143" in cpu)
     ratios = [
         no_graph_ms(part(known, each, host_cpu=slower)) / no_graph_ms(part(known, each))
-        for each in (LLAMA, DEEPSEEK)
+        for each in (LLAMA, NEMOTRON)
     ]
     assert ratios[0] > 1.2 and ratios[1] == pytest.approx(ratios[0], rel=0.15)
-    assert part(known, DEEPSEEK, host_cpu=slower).origin.source == "estimated"
+    assert part(known, NEMOTRON, host_cpu=slower).origin.source == "estimated"
+
+
+def test_a_speed_is_refused_where_no_machine_was_tested(known):
+    untested = known.without(lambda sweep: "host_speed" in sweep.facts)
     with pytest.raises(CannotAnswer, match="is not known") as refusal:
-        part(known, LLAMA, host_cpu=slower, host_speed=80)
+        part(untested, LLAMA, host_speed=80)
     assert refusal.value.field == "host_speed"
 
 
-def test_a_host_twice_as_fast_pays_half_and_its_gpu_the_same(known):
+def test_a_speed_means_the_same_whichever_cpu_is_named(known):
+    named = [part(known, LLAMA, host_cpu=cpu, host_speed=80) for cpu in known.host_cpus_of("vllm")]
+    assert no_graph_ms(named[0]) == pytest.approx(no_graph_ms(named[1]), rel=0.25)
+
+
+def test_the_power_of_a_hosts_speed_is_what_the_tested_machines_show(known):
+    by_signature, speeds = defaultdict(dict), defaultdict(list)
+    for place in (place for place in known.host_pools if place.engine == "vllm"):
+        for key, pool in known.host_pools[place].items():
+            by_signature[key] |= pool.by_sweep
+            for sweep in (sweep for sweep in pool.sweeps if "host_speed" in sweep.facts):
+                speeds[sweep.run.id].append(sweep.facts["host_speed"])
+    factors = time_factors(by_signature.values())
+    machines = np.log([(np.median(tests), factors[run]) for run, tests in speeds.items()])
+    assert len(machines) >= 5
+    assert -np.polyfit(*machines.T, 1)[0] == pytest.approx(SPEED_POWER, abs=0.3)
+
+
+def test_a_host_twice_as_fast_pays_a_quarter_and_its_gpu_the_same(known):
     slow, fast = (part(known, LLAMA, host_speed=speed) for speed in (60, 120))
-    assert no_graph_ms(slow) == pytest.approx(2 * no_graph_ms(fast))
+    assert no_graph_ms(slow) == pytest.approx(4 * no_graph_ms(fast))
     assert part(known, LLAMA, "body", host_speed=60).origin is part(known, LLAMA, "body").origin
 
 
