@@ -199,7 +199,8 @@ def test_a_long_period_is_checked_in_part_and_reported_whole(api, monkeypatch):
     for name, value in {"EFFORT": 20_000, "FEWEST_REQUESTS": 50, "SHORTEST_WINDOW_S": 1}.items():
         monkeypatch.setattr(f"simulation.planning.fleet.sharing.{name}", value)
     workload = sustained(rate_curve=[[0, 1], [200, 5]], output_tokens=100)
-    services = [light(name, 0) | {"workload": workload} for name in "ab"]
+    slo = {"ttft_ms": {"p99": 500}}  # Together, a token takes seven times as long.
+    services = [light(name, 0) | {"workload": workload, "slo": slo} for name in "ab"]
     first, _ = plan(api, body(*services, window_s=50))["services"]
     assert first["detail"] == "auto" and first["shares_gpu_with"] == ["b"]
     assert [each["start_s"] for each in first["windows"]] == pytest.approx([0, 50, 100, 150])

@@ -54,8 +54,8 @@ def test_sglang_takes_vllms_contention_as_an_estimate():
 
 
 def test_lora_at_another_rank_is_estimated_from_the_measured_one():
-    shape = {"input_tokens": 64, "output_tokens": 20, "rate": 2, "num_requests": 10, "adapters": 4}
-    workload = WorkloadSpec.model_validate({"synthetic": shape}).build()
+    shape = {"input_tokens": 512, "output_tokens": 20, "concurrency": 16, "adapters": 4}
+    workload = WorkloadSpec.model_validate({"synthetic": shape | {"num_requests": 32}}).build()
     lora = {"enable_lora": True, "max_loras": 4}
     measured, other = (
         predict(config, workload, shipped_store())
