@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from profiling.costs.regression import Floats, Indices, held_out_error, non_negative_fit
 
 Ints = NDArray[np.int64]
+Decodes = tuple[int, int, int]  # How many, their keys, and those of the longest.
 
 MODES = ("full", "piecewise", "none")
 
@@ -55,20 +56,21 @@ class Reads(NamedTuple):
 
 @njit(cache=True, inline="always")
 def _describe(
-    computed: Ints, scheduled: Ints, n: int, window: int, chunk: int, spared: float
+    computed: Ints, scheduled: Ints, n: int, window: int, chunk: int, spared: float, known: Decodes
 ) -> tuple[tuple[float, ...], int]:
     """A batch's features, and its longest context."""
-    decodes = decode_keys = longest_decode = 0
+    decodes, decode_keys, longest_decode = known
+    first = decodes
     prefill_tokens = prefill_keys = longest_prefill = 0
     pairs = pairs_32 = pairs_128 = 0.0
     if not window + chunk:  # Most rows decode, and a loop with no branch takes several at once.
-        for i in range(n):
+        for i in range(first, n):
             is_decode = scheduled[i] == 1
             keys = (computed[i] + 1) * is_decode
             decodes, decode_keys = decodes + is_decode, decode_keys + keys
             longest_decode = max(longest_decode, keys)
     counted, longest = decodes, longest_decode
-    for i in range(n if counted < n else 0):
+    for i in range(first, n if counted < n else 0):
         new, before = scheduled[i], computed[i]
         if counted and new == 1:
             continue
@@ -125,14 +127,21 @@ def _kind(decodes: float, prefills: float, mode: int, few: float) -> int:
 
 @njit(cache=True, forceinline=True)
 def attention_ms(
-    params: Floats, computed: Ints, scheduled: Ints, n: int, mode: int, spared_keys: float = 0.0
+    params: Floats,
+    computed: Ints,
+    scheduled: Ints,
+    n: int,
+    mode: int,
+    spared_keys: float = 0.0,
+    known: Decodes = (0, 0, 0),
 ) -> tuple[float, bool]:
     """One layer's time for the first `n` requests, and whether the sweep covered that batch.
 
-    The decodes take as long as if they had `spared_keys` fewer to read between them.
+    The decodes take as long as if they had `spared_keys` fewer to read between them. Of a layer
+    that `reads_every_key`, the first rows may be `known` decodes, which are then not read.
     """
     window, chunk = int(params[_WINDOW]), int(params[_CHUNK])
-    features, context = _describe(computed, scheduled, n, window, chunk, spared_keys)
+    features, context = _describe(computed, scheduled, n, window, chunk, spared_keys, known)
     if features[_PREFILLS]:
         return _time(params, features, _NUM_FEATURES, n, context, mode)
     return _time(params, features, _HAS_DECODES, n, context, mode)
@@ -286,4 +295,4 @@ def fit(
 def _features(batch: Sequence[Sequence[int]], window: int, chunk: int) -> tuple[float, ...]:
     shapes = np.array(batch, dtype=np.int64)
     computed, scheduled = (np.repeat(shapes[:, column], shapes[:, 2]) for column in (0, 1))
-    return _describe(computed, scheduled, len(computed), window, chunk, 0.0)[0]
+    return _describe(computed, scheduled, len(computed), window, chunk, 0.0, (0, 0, 0))[0]

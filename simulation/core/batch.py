@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from simulation.core.convoy import NO_CONVOY, Convoy
 from simulation.core.costs import FEATURES
 from simulation.core.structs import Floats, Ids, Ints, Struct
 
@@ -12,6 +13,7 @@ MIXED, PREFILL, DECODE, IDLE = range(4)
 class Batch(Struct):
     holds_decodes: bool  # The scheduler may only prefill. If no rank does, it is asked again.
     was_held: bool
+    convoy: Convoy  # its rank's
 
     # Set by the scheduler. Row i gives request[i] scheduled[i] tokens after its first computed[i].
     request: Ids
@@ -23,6 +25,8 @@ class Batch(Struct):
     size: int
     tokens: int
     num_drafts: int
+    num_counted: int  # the first rows, which are not written: they stand for the convoy
+    counted_in_window: int  # of those, the ones whose gaps are counted
     num_admitted: int  # the last rows, which came from the waiting queue
     preempted: Ints
     num_preempted: int
@@ -62,7 +66,8 @@ class Batch(Struct):
     load_ms: float
     load_ended_s: float
 
-    def __init__(self, most_rows: int) -> None:
+    def __init__(self, most_rows: int, convoy: Convoy = NO_CONVOY) -> None:
+        self.convoy = convoy
         columns = np.zeros((7, most_rows), np.int64)
         self.request = np.zeros(most_rows, np.uint32)
         self.computed, self.scheduled, self.drafts, self.yields, self.preempted = columns[:5]
@@ -76,7 +81,7 @@ class Batch(Struct):
     def has_tokens(self) -> bool:
         """Whether any row samples."""
         row = 0
-        while row < self.size and not self.yields[row]:
+        while row < self.size and not (self.num_counted or self.yields[row]):
             row += 1
         return row < self.size
 

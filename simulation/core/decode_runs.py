@@ -30,21 +30,30 @@ class DecodeRuns(Struct):
         self.enabled, suited = True, {}
         for core in cores:
             if core.timer not in suited:
-                suited[core.timer] = self._suit(core)
-            core.has_runs = suited[core.timer]
+                suited[core.timer] = self._needs_only_totals(core), self._is_regular(core)
+            has_convoys, is_regular = suited[core.timer]
+            core.has_runs = has_convoys and is_regular
+            for rank in core.ranks:
+                rank.convoy.enabled = has_convoys
 
     @interpreted
-    def _suit(self, core: EngineCore) -> bool:
-        """Whether nothing else changes from one such step to the next. Its group's are alike."""
+    def _needs_only_totals(self, core: EngineCore) -> bool:
+        """Whether it matters to nothing which requests a step decodes. Its group's are alike."""
         timer = core.timer
         return (
-            core.role == WHOLE
-            and timer.ranks == timer.stages == core.block_size.bit_count() == 1
-            and [reads_every_key(each) for each in timer.attention_params] == [True]
+            timer.stages == core.block_size.bit_count() == 1
+            and all(map(reads_every_key, timer.attention_params))
             and not (core.shared_keys.cache_keys and timer.shared_key_savings.any())
-            and not (timer.drafter.drafts or timer.lora.slots or timer.contention.is_on)
+            and not (timer.drafter.drafts or timer.lora.slots)
             and not (core.has_cpu_cache or core.ranks[0].recorder.enabled)
         )
+
+    @interpreted
+    def _is_regular(self, core: EngineCore) -> bool:
+        """Whether nothing but its keys then changes from one such step to the next."""
+        timer = core.timer
+        is_plain = core.role == WHOLE and timer.ranks == len(timer.attention_params) == 1
+        return is_plain and not timer.contention.is_on
 
     def could_repeat(self, core: EngineCore, batch: Batch) -> bool:
         """Whether `batch`, its last step, only decoded, and the core has kept its pace since."""
@@ -63,9 +72,10 @@ class DecodeRuns(Struct):
         body_ms, head_ms = timer.body_ms[batch.padded_tokens], timer.head_ms[size]
         if in_window < 0 or timer.throttling.is_load(batch, body_ms + batch.attention_ms + head_ms):
             return 0
-        keys = longest = 0
-        growth[: mask + 1] = 0
-        for computed in batch.computed[:size]:
+        counted, keys, longest = batch.convoy.reads()
+        for ahead in range(mask + 1):
+            growth[ahead] = batch.convoy.new_blocks(batch.convoy.step + 1 + ahead)
+        for computed in batch.computed[counted:size]:
             keys, longest = keys + computed + 1, max(longest, computed + 1)
             growth[~computed & mask] += 1
         schedule_s = timer.price_ms(costs.SCHEDULE, mode, batch.features) * 1e-3
@@ -114,11 +124,11 @@ class DecodeRuns(Struct):
 
     def _in_window(self, front_end: FrontEnd, batch: Batch) -> int:
         """The rows whose gaps are counted, or -1 if one had no token in the last delivery."""
-        ledger, count = front_end.ledger, 0
-        for index in batch.request[: batch.size]:
+        ledger, count = front_end.ledger, batch.counted_in_window
+        for index in batch.request[batch.num_counted : batch.size]:
             if ledger.streams[index].last_token_s != front_end.last_delivery_s:
                 return -1
-            count += ledger.window_start <= index < ledger.window_stop
+            count += ledger.is_in_window(index)
         return count
 
     def _settle(self, core: EngineCore, batch: Batch, steps: int, writes: int) -> None:
@@ -129,7 +139,8 @@ class DecodeRuns(Struct):
         timer.steps_by_tokens[batch.padded_tokens] += steps
         timer.steps_by_requests[batch.size] += steps
         front_end.ledger.tokens_out += steps * batch.size
-        for row in range(batch.size):
+        batch.convoy.seen_s = front_end.last_delivery_s
+        for row in range(batch.num_counted, batch.size):
             stream = front_end.ledger.streams[batch.request[row]]
             stream.tokens_left -= steps
             stream.last_token_s = front_end.last_delivery_s

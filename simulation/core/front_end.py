@@ -84,15 +84,15 @@ class FrontEnd(Struct):
         """A row's tokens reach their client together, so a bunch has one gap before it."""
         ledger, streams = self.ledger, self.ledger.streams
         indices, yields = batch.request, batch.yields
-        window_start, window_stop = ledger.window_start, ledger.window_stop
-        tokens = in_step = finished = 0
-        for row in range(batch.size):
+        tokens, in_step, finished = batch.num_counted, batch.counted_in_window, 0
+        batch.convoy.seen_s = seen_s
+        for row in range(batch.num_counted, batch.size):
             count = yields[row]
             if not count:
                 continue
             index = indices[row]
             stream = streams[index]
-            in_window = window_start <= index < window_stop
+            in_window = ledger.is_in_window(index)
             if stream.last_token_s == previous_s:
                 in_step += in_window
             elif np.isnan(stream.last_token_s):

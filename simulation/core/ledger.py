@@ -63,6 +63,9 @@ class Ledger(Struct):
         self.due_s, self.behind = np.empty(size), np.empty(size, np.int64)
         self.gaps = Histogram()
 
+    def is_in_window(self, index: int) -> bool:
+        return self.window_start <= index < self.window_stop
+
     def num_tokens(self, index: int) -> int:
         """A request's prompt and its output so far."""
         sampled = self.output_tokens[index] - self.streams[index].tokens_left

@@ -86,7 +86,7 @@ class Pool:
             ranks = [
                 Rank(
                     self.num_ranks + replica * layout.ranks + n,
-                    settings.steps_in_flight,
+                    settings,
                     self.ledger,
                     uncounted if n % together else timer,
                     self.recorder,

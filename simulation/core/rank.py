@@ -4,10 +4,12 @@ import numpy as np
 
 from simulation.core import costs
 from simulation.core.batch import Batch
+from simulation.core.convoy import Convoy
 from simulation.core.drafting import Text
 from simulation.core.front_end import FrontEnd
 from simulation.core.ledger import Ledger
 from simulation.core.request_queue import RequestQueue
+from simulation.core.settings import Settings
 from simulation.core.step_recorder import StepRecorder
 from simulation.core.step_timer import StepTimer
 from simulation.core.structs import Struct
@@ -20,6 +22,7 @@ class Rank(Struct):
     ledger: Ledger
     recorder: StepRecorder
     front_end: FrontEnd
+    convoy: Convoy
     batches: list[Batch]  # a ring, as long as the steps that may be in flight
     unfinished: int
     num_waiting: int  # of those, after its last step was scheduled
@@ -31,12 +34,19 @@ class Rank(Struct):
     link_busy_s: float
 
     def __init__(
-        self, number: int, depth: int, ledger: Ledger, timer: StepTimer, recorder: StepRecorder
+        self,
+        number: int,
+        settings: Settings,
+        ledger: Ledger,
+        timer: StepTimer,
+        recorder: StepRecorder,
     ) -> None:
         self.number, self.ledger, self.recorder = number, ledger, recorder
         self.front_end, self.transfers = FrontEnd(ledger, timer), RequestQueue(ledger.behind_cache)
-        self.batches = [Batch(recorder.most_rows) for _ in range(depth)]
-        self.first_tokens = Batch(recorder.most_rows)
+        rows = recorder.most_rows
+        self.convoy = convoy = Convoy(ledger, rows, settings.block_size)
+        self.batches = [Batch(rows, convoy) for _ in range(settings.steps_in_flight)]
+        self.first_tokens = Batch(rows, convoy)
 
     def mail_s(self) -> float:
         """When the next request reaches its scheduler."""

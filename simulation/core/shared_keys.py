@@ -42,7 +42,7 @@ class SharedKeys(Struct):
             return 0.0
         found, start = 0.0, self.keys_read
         read = start
-        for row in range(batch.size):
+        for row in range(batch.num_counted, batch.size):
             index, keys = batch.request[row], batch.computed[row]
             root = self.roots[index]
             if root != NOBODY and batch.scheduled[row] == 1 + batch.drafts[row]:

@@ -191,27 +191,27 @@ class StepTimer(Struct):
         """Add the draft's passes, which follow the sampler."""
         drafter, first, last = self.drafter, self.own_signatures, len(self.attention_calls)
         ms = drafter.passes_ms(1, batch.padded_tokens, batch.size, batch.group_tokens)
-        attention_ms = self._attention_ms(batch, first, last)
+        layers_ms = self._attention_ms(batch, first, last)
         later = 0 if batch.kind == PREFILL else drafter.passes - 1
         if later:
             tokens = batch.size * drafter.width
             ms += drafter.passes_ms(later, tokens, tokens, tokens * self.ranks)
             for signature in range(first, last):
                 size = drafter.as_decodes(batch, self.verify_shares[signature], drafter.width)
-                attention_ms += self._layers_ms(
-                    signature, drafter.computed, drafter.scheduled, size, costs.FULL, later, 0, 0.0
-                )
-        batch.attention_ms += attention_ms
-        batch.gpu_ms += ms + attention_ms
-        batch.gpu_free_s = max(start_s + (ms + attention_ms) * 1e-3, batch.launched_s)
+                params, rows = self.attention_params[signature], drafter.scheduled
+                one_ms, swept = attention_ms(params, drafter.computed, rows, size, costs.FULL)
+                layers_ms += self._layers_ms(signature, one_ms, later, swept)
+        batch.attention_ms += layers_ms
+        batch.gpu_ms += ms + layers_ms
+        batch.gpu_free_s = max(start_s + (ms + layers_ms) * 1e-3, batch.launched_s)
         if not drafter.sends_first:
             batch.gpu_end_s = batch.gpu_free_s
 
     def own_ms(self, batch: Batch) -> float:
         """The GPU's time for the part of a step that differs between ranks."""
         head_ms = self.head_ms[self._logits(batch)]
-        attention_ms = self._attention_ms(batch, 0, self.own_signatures)
-        return self.body_ms[batch.padded_tokens] + attention_ms + head_ms
+        layers_ms = self._attention_ms(batch, 0, self.own_signatures)
+        return self.body_ms[batch.padded_tokens] + layers_ms + head_ms
 
     def can_be_full(self, batch: Batch) -> bool:
         return batch.kind != PREFILL and batch.is_uniform_decode(self.drafter.drafts)
@@ -274,29 +274,19 @@ class StepTimer(Struct):
             if drafts and self.verify_shares[signature]:
                 size = drafter.as_decodes(batch, self.verify_shares[signature], 0)
                 computed, scheduled = drafter.computed, drafter.scheduled
-            total_ms += self._layers_ms(
-                signature, computed, scheduled, size, batch.mode, 1, drafts, batch.shared_keys
-            )
+            spared = self.shared_key_savings[signature] * batch.shared_keys
+            params, counted = self.attention_params[signature], batch.convoy.reads()
+            ms, swept = attention_ms(params, computed, scheduled, size, batch.mode, spared, counted)
+            # No sweep has rows that verify.
+            total_ms += self._layers_ms(signature, ms, 1, swept and not drafts)
         return total_ms
 
-    def _layers_ms(
-        self,
-        signature: int,
-        computed: Ints,
-        scheduled: Ints,
-        size: int,
-        mode: int,
-        passes: int,
-        drafts: int,
-        shared_keys: float,
-    ) -> float:
-        """Pay for all the layers that share a signature."""
-        params, saving = self.attention_params[signature], self.shared_key_savings[signature]
-        ms, swept = attention_ms(params, computed, scheduled, size, mode, saving * shared_keys)
+    def _layers_ms(self, signature: int, ms: float, passes: int, is_swept: bool) -> float:
+        """Pay for all the layers that share a signature, of which one takes `ms`."""
         if not 0 <= ms < np.inf:
             raise ValueError("An attention model gave a time that is negative or not finite.")
         ms *= self.attention_calls[signature] * passes
         self.attention_total_ms[signature] += ms
-        if drafts or not swept:  # No sweep has rows that verify.
+        if not is_swept:
             self.attention_outside_ms[signature] += ms
         return ms

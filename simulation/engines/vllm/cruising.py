@@ -2,12 +2,15 @@
 
 A request *cruises* while each step decodes one token of it, and it neither ends nor touches a block
 that has an id. The scheduler then only writes its row, and its counts are brought up to date when
-it is woken.
+it is woken. Where the core allows it and blocks are plenty, it is in the convoy, and has no row.
 """
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from simulation.core.batch import Batch
+from simulation.core.convoy import Convoy
 from simulation.core.structs import Ids, Struct
 from simulation.engines.vllm.kv_cache import KVCache
 from simulation.engines.vllm.request import RUNNING, Requests
@@ -24,6 +27,10 @@ class Cruise(Struct):
     mask: int  # a token that has none of these bits begins an unnamed block
     updates: int  # the steps that have ended
     size: int
+    may_count: bool  # A step has a token for every request, and a block begins where `mask` says.
+    safe_blocks: int  # With no more in use, and one more for each request, a step lacks none.
+    left: Ids  # those that have left the convoy, and were counted in a step that is in flight
+    num_left: int
 
     def __init__(self, settings: "SchedulerSettings", cache: KVCache) -> None:
         self.requests, self.cache, self.overlap = (
@@ -37,6 +44,12 @@ class Cruise(Struct):
         self.mask = (
             cache.hash_size - 1 if cache.is_plain and cache.hash_size.bit_count() == 1 else -1
         )
+        has_tokens = settings.max_num_seqs <= settings.token_budget
+        self.may_count = has_tokens and self.mask == settings.block_size - 1
+        self.safe_blocks = (
+            settings.num_gpu_blocks - 1 - settings.token_budget // settings.block_size
+        )
+        self.left = np.empty(min(settings.max_num_seqs, len(cache.requests)), np.uint32)
 
     def join(self, index: int, step: int) -> None:
         """If it can, now that a step has given it a token. `step` is the last one scheduled."""
@@ -56,6 +69,56 @@ class Cruise(Struct):
             request.quiet_from, request.quiet_until = step, step + steps
             self.size += 1
 
+    def regroup(self, convoy: Convoy, running: Ids, listed: int, step: int) -> int:
+        """Move requests between the convoy and the `listed` ones, and give it its blocks.
+
+        It goes first, which changes nothing while no request can lack a block or a token.
+        Returns how many are then listed.
+        """
+        pool, requests = self.cache.pool, self.requests
+        convoy.step, everyone = step, listed + convoy.size
+        spare = self.safe_blocks - pool.num_used() - everyone
+        while convoy.size and (convoy.ends_at() <= step or spare < 0):
+            index, at = convoy.leave(self.overlap), listed
+            while at and requests[running[at - 1]].admitted > requests[index].admitted:
+                running[at] = running[at - 1]
+                at -= 1
+            running[at], self.left[self.num_left] = index, index
+            listed += 1
+            self.num_left += self.overlap
+        if self.may_count and spare >= everyone:  # With fewer it would soon break up again.
+            listed = self._fill_convoy(convoy, running[:listed], step)
+        pool.take_unnamed(convoy.new_blocks(step))
+        return listed
+
+    def _fill_convoy(self, convoy: Convoy, running: Ids, step: int) -> int:
+        """Returns how many stay listed. None joins from behind a prompt, which may take all."""
+        kept, is_behind = 0, False
+        for index in running:
+            request = self.requests[index]
+            if request.quiet_until > step and not is_behind:
+                before = request.computed + step - 1 - request.quiet_from
+                convoy.join(index, before, request.quiet_until)
+            else:
+                running[kept] = index
+                kept += 1
+                is_behind |= request.num_tokens + request.placeholders - request.computed > 1
+        return kept
+
+    def write_leavers(self, batch: Batch) -> None:
+        """Give those that have left the convoy their rows in the step that has ended, in order."""
+        requests, indices = self.requests, batch.request
+        for index in self.left[: self.num_left]:
+            batch.counted_in_window -= batch.convoy.ledger.is_in_window(index)
+            row = batch.num_counted = batch.num_counted - 1
+            admitted = requests[index].admitted
+            while row + 1 < batch.size and requests[indices[row + 1]].admitted < admitted:
+                indices[row], batch.scheduled[row] = indices[row + 1], batch.scheduled[row + 1]
+                batch.yields[row] = batch.yields[row + 1]
+                row += 1
+            indices[row], batch.scheduled[row], batch.yields[row] = index, 1, 1
+        self.num_left = 0
+
     def write_rows(self, batch: Batch, row: int, running: Ids, step: int) -> int:
         """Schedule those that cruise at the start of `running`. Returns how many."""
         requests, pool, mask, count, blocks = self.requests, self.cache.pool, self.mask, 0, 0
@@ -73,12 +136,14 @@ class Cruise(Struct):
         pool.take_unnamed(blocks)
         return count
 
-    def steady_steps(self, running: Ids, step: int) -> int:
-        """Those after `step` in which all of these cruise, and surely find blocks."""
-        if self.size < len(running) or self.mask < 0:
+    def steady_steps(self, batch: Batch, listed: Ids, step: int) -> int:
+        """Those after `step` in which all of its requests cruise, and surely find blocks."""
+        if self.size < batch.size or self.mask < 0:
             return 0
-        until = step + 1 + self.cache.pool.num_free // len(running) * (self.mask + 1)
-        for index in running:
+        until = step + 1 + self.cache.pool.num_free // batch.size * (self.mask + 1)
+        if batch.num_counted:
+            until = min(until, batch.convoy.ends_at())
+        for index in listed:
             until = min(until, self.requests[index].quiet_until)
         return until - step - 1
 

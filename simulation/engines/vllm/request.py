@@ -15,6 +15,7 @@ LOADING, LOADED = -1, -2
 REQUEST = int_record(
     "quiet_until",  # 0, or the step at which it stops cruising
     "quiet_from",  # while it cruises, the step after which its counts were last right
+    "admitted",  # its place in the order of its scheduler's admissions
     "num_tokens",  # the prompt and the output so far
     "final_tokens",  # the prompt and the whole output
     "computed",  # tokens whose KV is cached, or will be by a step in flight

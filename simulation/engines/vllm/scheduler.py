@@ -50,8 +50,10 @@ class Scheduler(Struct):
     requests: Requests
     cache: KVCache
     waiting: RequestQueue
-    running: Ids
+    running: Ids  # but for those in the convoy
+    num_listed: int  # in that
     num_running: int
+    num_started: int  # ever
     cruise: Cruise
     token_budget: int
     longest_chunk: int
@@ -157,7 +159,9 @@ class Scheduler(Struct):
                 cache.free(victim)
             self.num_unfreed = 0
         self.cruise.updates += 1
-        for row in range(batch.size):
+        if self.cruise.num_left:
+            self.cruise.write_leavers(batch)
+        for row in range(batch.num_counted, batch.size):
             index = indices[row]
             request = requests[index]
             if request.quiet_until:
@@ -185,7 +189,7 @@ class Scheduler(Struct):
         is_same = batch.size == self.num_running and batch.num_waiting == self.waiting.size
         if not (admits_none and is_same):
             return 0
-        return self.cruise.steady_steps(self.running[: self.num_running], self.step)
+        return self.cruise.steady_steps(batch, self.running[: self.num_listed], self.step)
 
     def skip(self, steps: int, blocks: int) -> None:
         self.step += steps
@@ -194,14 +198,18 @@ class Scheduler(Struct):
 
     def _schedule_running(self, batch: Batch, longest_chunk: int) -> None:
         requests, running, hash_size = self.requests, self.running, self.cache.hash_size
-        budget, step = self.token_budget, self.step
+        step = self.step
+        if self.cruise.size and batch.convoy.enabled:
+            self.num_listed = self.cruise.regroup(batch.convoy, running, self.num_listed, step)
+        batch.convoy.count(batch)
+        position, rows, chunks = 0, batch.num_counted, 0
+        budget = self.token_budget - rows
         lookahead, longest = self.cache.lookahead, self.cache.max_model_len - 1
-        position = rows = chunks = 0
-        while position < self.num_running and budget > 0:
+        while position < self.num_listed and budget > 0:
             index = running[position]
             request = requests[index]
             if request.quiet_until:
-                later = running[position : min(self.num_running, position + budget)]
+                later = running[position : min(self.num_listed, position + budget)]
                 count = self.cruise.write_rows(batch, rows, later, step)
                 if count:
                     position, rows, budget = position + count, rows + count, budget - count
@@ -230,7 +238,7 @@ class Scheduler(Struct):
             self._write_row(batch, rows, index, new)
             rows += 1
             budget -= new
-        for passed_over in range(position, self.num_running):
+        for passed_over in range(position, self.num_listed):
             self.cruise.wake(running[passed_over], step)
         batch.size, batch.tokens = rows, self.token_budget - budget
         self.pads = self.drafts > 0 and rows > 0 and not chunks
@@ -238,8 +246,8 @@ class Scheduler(Struct):
     def _make_room(self, batch: Batch, index: int, new_tokens: int) -> bool:
         """Preempt the newest requests until this one can grow, or is itself preempted."""
         while not self.cache.grow(index, new_tokens):
-            self.num_running -= 1
-            victim = self.running[self.num_running]
+            self.num_running = self.num_listed = self.num_listed - 1  # There is no convoy by now.
+            victim = self.running[self.num_listed]
             self.cruise.wake(victim, self.step)
             self.cache.preempt(victim)
             if self.cpu_cache.enabled and self.requests[victim].in_flight:
@@ -336,7 +344,7 @@ class Scheduler(Struct):
     def _load(self, batch: Batch, index: int, hit: int, tokens: int) -> int:
         """A load leaves alone the blocks that the prompts already begun will need."""
         cache, promised, other = self.cache, 0, self.skipped.head
-        for position in range(self.num_running):
+        for position in range(self.num_listed):
             promised += cache.blocks_lacking(self.running[position])
         for _ in range(self.skipped.size):
             promised += cache.blocks_lacking(other) if self.requests[other].load_step else 0
@@ -363,9 +371,11 @@ class Scheduler(Struct):
         return TAKEN
 
     def _start(self, batch: Batch, index: int, new_tokens: int) -> None:
-        self.requests[index].status = RUNNING
-        self.running[self.num_running] = index
+        self.requests[index].status, self.requests[index].admitted = RUNNING, self.num_started
+        self.running[self.num_listed] = index
+        self.num_listed += 1
         self.num_running += 1
+        self.num_started += 1
         batch.num_admitted += 1
         if self.lora.enabled:
             self.lora.in_step.add(index)
@@ -419,8 +429,9 @@ class Scheduler(Struct):
             position = 0
             while running[position] != index:
                 position += 1
+            self.num_listed -= 1
             self.num_running -= 1
-            for later in range(position, self.num_running):
+            for later in range(position, self.num_listed):
                 running[later] = running[later + 1]
         is_held = self.role == PREFILL_ONLY and request.status == RUNNING
         request.status = HELD if is_held else FINISHED
