@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from profiling.costs.formats import MEASURED
 from simulation import diagnosis
+from simulation.core.quantiles import percentiles
 from simulation.core.result import Result
 from simulation.core.workload import Workload
 from simulation.costing import Report
@@ -199,7 +200,7 @@ def _uncertainties(
 def _change(before: NDArray[np.float64], after: NDArray[np.float64]) -> float:
     if not (served := before > 0).any():
         return 0.0
-    old, new = (np.percentile(each[served], [*PERCENTILES.values()]) for each in (before, after))
+    old, new = (percentiles(each[served], [*PERCENTILES.values()]) for each in (before, after))
     return float(np.abs(np.log(new / old)).mean())
 
 

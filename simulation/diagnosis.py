@@ -9,6 +9,7 @@ from profiling.costs.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDU
 from profiling.costs.engines import Engine
 from simulation.core.costs import LORA_COPY, LORA_READ, StepCosts
 from simulation.core.layout import DECODE_ONLY
+from simulation.core.quantiles import median
 from simulation.core.result import Result
 from simulation.core.settings import Settings
 from simulation.core.workload import Workload
@@ -53,8 +54,8 @@ def has_growing_queue(result: Result, until_s: float = np.inf) -> bool:
         return False
     thirds = np.array_split(served[np.argsort(result.arrival_s[served], kind="stable")], 3)
     ttft_s = result.first_token_s - result.arrival_s
-    elapsed_s = np.median(result.arrival_s[thirds[2]]) - np.median(result.arrival_s[thirds[0]])
-    return is_rising([float(np.median(ttft_s[third])) for third in thirds], float(elapsed_s))
+    elapsed_s = median(result.arrival_s[thirds[2]]) - median(result.arrival_s[thirds[0]])
+    return is_rising([median(ttft_s[third]) for third in thirds], elapsed_s)
 
 
 def is_rising(medians_s: Sequence[float], elapsed_s: float) -> bool:

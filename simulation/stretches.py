@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simulation.core.metrics import summarize
+from simulation.core.quantiles import quantiles
 from simulation.core.result import Result
 from simulation.core.workload import Workload
 from simulation.diagnosis import has_growing_queue
@@ -103,9 +104,9 @@ def draw_error(values: NDArray[np.float64]) -> float:
     def margin(means: NDArray[np.float64]) -> Any:
         return STANDARD_ERRORS * means.std(axis=-1, ddof=1) / math.sqrt(BATCHES)
 
-    levels = np.array([0.5, 0.9, 0.99])
-    centres = np.quantile(values, levels)
+    ordered, levels = np.sort(values), np.array([0.5, 0.9, 0.99])
+    centres = quantiles(ordered, levels)
     shift = margin((batches > centres[:, None, None]).mean(axis=2))
-    low, high = np.quantile(values, np.clip([levels - shift, levels + shift], 0, 1))
+    low, high = quantiles(ordered, np.clip([levels - shift, levels + shift], 0, 1))
     widest = np.sqrt(high / low).max() - 1
     return float(max(widest, margin(batches.mean(axis=1)) / values.mean()))

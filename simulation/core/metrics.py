@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from simulation.core import histogram
+from simulation.core import histogram, quantiles
 from simulation.core.result import Result
 from simulation.core.structs import Floats
 from simulation.core.ttft_parts import ttft_parts_ms
@@ -91,7 +91,7 @@ def _statistics(result: Result, latency: str, names: Sequence[str]) -> dict[str,
 def statistics_of(samples: Floats, names: Sequence[str] = STATISTICS) -> dict[str, float | None]:
     if not (samples := samples[~np.isnan(samples)]).size:
         return dict.fromkeys(names)
-    return _named(names, samples.mean(), partial(np.percentile, samples))
+    return _named(names, samples.mean(), partial(quantiles.percentiles, samples))
 
 
 def _named(
