@@ -118,6 +118,7 @@ class Costing:
         self.link = link or host_link.estimate(coverage.gpu)
         self.gpu, self.trace = coverage.gpu, coverage.trace
         self.parts, self._savings = coverage.parts, fusion.savings(coverage)
+        self._made_for_this: dict[int, bool] = {}  # By sweep.
         origins = [part.origin for part in self.parts()]
         self.host_cpu = " and ".join(dict.fromkeys(o.host_cpu for o in origins if o.host_cpu))
         self.signature_ids = frozenset(origin.id for origin in origins)
@@ -144,7 +145,7 @@ class Costing:
         """Of all calls of an operation with a curve, in steps of these sizes."""
         operation, curve = part.operation, part.origin.model
         assert isinstance(curve, Curve)
-        alone = curve.ms(self._sizes_of(part, sizes))
+        alone = curve.ms(self.sizes_of(part, sizes))
         saving = self._saving(part)
         ms = operation.calls * alone - (saving.ms(sizes, alone) if saving else 0.0)
         return ms * self._gpu_factor(part, sizes)
@@ -156,7 +157,7 @@ class Costing:
             return 1.0
         if not part.operation.work.flops_per_unit:
             return bandwidth
-        times = roofline.times_at_sizes(part.operation, self._sizes_of(part, sizes), self.gpu)
+        times = roofline.times_at_sizes(part.operation, self.sizes_of(part, sizes), self.gpu)
         arithmetic = np.square(times.compute_ms)
         share = arithmetic / np.maximum(arithmetic + np.square(times.memory_ms), 1e-30)
         return bandwidth + share * (compute - bandwidth)
@@ -171,7 +172,7 @@ class Costing:
     def _saving(self, part: Part) -> fusion.Saving | None:
         return self._savings.get(part.origin.id) if part.operation.stage == "body" else None
 
-    def _sizes_of(self, part: Part, sizes: Floats) -> Floats:
+    def sizes_of(self, part: Part, sizes: Floats) -> Floats:
         """A head that the ranks share is priced as if each had as many requests."""
         is_shared = part.operation.stage.endswith("group_head")
         return sizes * self.configuration.data_parallel_size if is_shared else sizes
@@ -214,7 +215,8 @@ class Costing:
 
     def _spent(self, usage: Usage, http: bool) -> Iterator[_Spent]:
         attention = zip(usage.attention_ms, usage.attention_outside_ms, strict=True)
-        for part in self.parts(http):
+        ran: dict[str, tuple[int, NDArray[np.int64], NDArray[Any]]] = {}  # By stage.
+        for position, part in enumerate(self.parts(http)):
             operation, model = part.operation, part.origin.model
             if isinstance(model, AttentionFit):
                 yield _Spent(part, *map(float, next(attention)))
@@ -224,16 +226,20 @@ class Costing:
                 ms = (features * self.host_ms(part)).sum(axis=1)
                 inside = model.covers(features)
             else:
-                steps = _steps(usage, operation.stage)
-                sizes = np.flatnonzero(steps).astype(np.float64)
-                ms = steps[steps > 0] * self.ms(part, sizes)
-                inside = model.covers(self._sizes_of(part, sizes))
+                if operation.stage not in ran:
+                    steps = _steps(usage, operation.stage)
+                    sizes = np.flatnonzero(steps != 0)
+                    ran[operation.stage] = len(steps), sizes, steps[sizes]
+                length, sizes, steps = ran[operation.stage]
+                by_size, covered = _by_size(self, http, position, length)
+                ms, inside = steps * by_size[sizes], covered[sizes]
             yield _Spent(part, float(ms.sum()), float(ms[~inside].sum()))
 
     def _row(self, spent: _Spent, total_ms: float) -> dict[str, Any]:
         operation, origin = spent.part
         first = origin.pool.sweeps[0] if origin.pool else None
-        made_for_this = first is None or first.was_made_for(self.configuration)
+        if first and first.id not in self._made_for_this:
+            self._made_for_this[first.id] = first.was_made_for(self.configuration)
         beyond = " Extrapolated beyond the swept range." if spent.outside_ms else ""
         fused = f" {saving}" if (saving := self._saving(spent.part)) else ""
         return {
@@ -245,7 +251,7 @@ class Costing:
             "time_share": spent.ms / total_ms,
             "source": spent.source,
             "basis": origin.basis + beyond + fused,
-            "reused": not made_for_this,
+            "reused": first is not None and not self._made_for_this[first.id],
             "first_profiled_for": first.profiled_for if first else None,
             "first_profiled_with": first and release(first.run.engine, first.run.engine_version),
             "held_out_error": spent.held_out_error,
@@ -308,6 +314,18 @@ def costing_for(configuration: Configuration, store: Store | None = None) -> Cos
     return known.remember(("costing", configuration), make)
 
 
+@lru_cache(maxsize=512)
+def _by_size(
+    costing: Costing, http: bool, position: int, length: int
+) -> tuple[Floats, NDArray[np.bool_]]:
+    """Of one of its parts that has a curve: the time of each size, and whether that was swept."""
+    part, sizes = costing.parts(http)[position], np.arange(length, dtype=float)
+    curve = part.origin.model
+    assert isinstance(curve, Curve)
+    return costing.ms(part, sizes), curve.covers(costing.sizes_of(part, sizes))
+
+
+@lru_cache(maxsize=64)
 def _sustained_load(costing: Costing, max_tokens: int) -> SustainedLoad | None:
     if not (slowdown := costing.slowdown):
         return None
@@ -366,12 +384,12 @@ def _step_costs(costing: Costing, max_tokens: int, max_requests: int, http: bool
         tables[stage] = np.zeros(len(tables[like]) * bool(costing.configuration.max_loras))
     host_ms = np.zeros(HOST_SHAPE)
     params, layers, origins = [], [], []
-    for part in costing.parts(http):
+    for position, part in enumerate(costing.parts(http)):
         operation, origin = part
         match origin.model:
             case Curve():
                 table = tables[operation.stage]
-                table += costing.ms(part, np.arange(len(table), dtype=float))
+                table += _by_size(costing, http, position, len(table))[0]
             case HostFit():
                 host_ms[PHASES.index(operation.stage)] += costing.host_ms(part)
             case AttentionFit() as attention:
