@@ -34,6 +34,7 @@ class Runs:
         self._room, self._lock = most_requests, threading.Lock()
         self._keeps = most_requests > 0
         self._runs: dict[_Run, int] = {}  # With their sizes. The last used is last.
+        self._by_key: dict[Hashable, list[_Run]] = {}
         self._workloads: WeakValueDictionary[Hashable, Workload] = WeakValueDictionary()
         self._windows: dict[Hashable, slice] = {}
 
@@ -61,7 +62,7 @@ class Runs:
         fleet = replicas, (replicas > 1 or prefill) and router
         key = workload, window.indices(len(workload)), fleet, _outline(costs)
         with self._lock:
-            alike = [run for run in self._runs if run.key == key]
+            alike = [*self._by_key.get(key, ())]
         for run in alike:
             is_alike = run.group.settings.runs_alike(settings, workload, run.stretch.result)
             if is_alike and _agree((run.group.costs, run.prefill), (costs, prefill)):
@@ -78,10 +79,16 @@ class Runs:
     def _keep(self, run: _Run) -> None:
         size = (len(run.stretch.workload) + TABLE_REQUESTS) * len(run.stretch.result.pools)
         with self._lock:
+            if run not in self._runs:
+                self._by_key.setdefault(run.key, []).append(run)
             self._room += self._runs.pop(run, 0) - size
             self._runs[run] = size
             while self._room < 0:
-                self._room += self._runs.pop(next(iter(self._runs)))
+                oldest = next(iter(self._runs))
+                self._room += self._runs.pop(oldest)
+                self._by_key[oldest.key].remove(oldest)
+                if not self._by_key[oldest.key]:
+                    del self._by_key[oldest.key]
 
 
 NO_REUSE = Runs(0)

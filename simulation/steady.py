@@ -257,11 +257,17 @@ class Fleet:
             first_size(full.traffic, self.replicas, self.router, few, FEWEST_TURNOVERS),
             full._size_for(peak),
         )
-        workload, window = full.traffic.stretch(size)
-        # Replies of one length that start together would stay in step, as arrivals never do.
-        first = workload.output_tokens[: peak * self.replicas]
-        first[:] = np.ceil(first * (1 - np.random.default_rng(0).random(len(first))))
-        return full._serve(workload, window).closed_loop_rate
+        traffic, at_once = full.traffic, peak * self.replicas
+
+        def draw() -> tuple[Workload, slice]:
+            workload, window = traffic.stretch(size)
+            # Replies of one length that start together would stay in step, as arrivals never do.
+            first = workload.output_tokens[:at_once]
+            first[:] = np.ceil(first * (1 - np.random.default_rng(0).random(len(first))))
+            return workload, window
+
+        key = traffic.synthetic, traffic.concurrency, size, at_once
+        return full._serve(*self.runs.drawn(key, draw)).closed_loop_rate
 
     def _judged(self, state: SteadyState) -> SteadyState:
         """With the verdict on a run that leaves doubt, and the rate that is then served.
