@@ -20,7 +20,7 @@ from simulation.core.ledger import Ledger
 from simulation.core.rank import Rank
 from simulation.core.router import Router
 from simulation.core.settings import SchedulerInterface
-from simulation.core.structs import Ints, Listed, Struct
+from simulation.core.structs import Ints, Listed, Struct, inlined
 from simulation.core.transfers import Transfers
 
 ROWS_PER_STEP = 16  # a step's fixed cost, in rows of a batch
@@ -133,6 +133,7 @@ class Cluster(Struct):
             scheduler.skip(steps, batch.used_blocks - used)
         return steps
 
+    @inlined
     def _undisturbed_until_s(self, core: EngineCore) -> float:
         """No request can reach its front end, or go further in that, before then."""
         place, clients, front_end = core.first, self.clients, core.ranks[0].front_end
@@ -153,6 +154,7 @@ class Cluster(Struct):
         self._queue_event(place)
         return place
 
+    @inlined
     def _serve_front_end(self, kind: int, place: int, now_s: float) -> None:
         rank, core = self.ranks[place], self.cores[place]
         if kind == SUBMIT:
@@ -203,6 +205,7 @@ class Cluster(Struct):
         for place in range(core.first, core.first + len(core.ranks)):
             self._queue_event(place)
 
+    @inlined
     def _queue_event(self, place: int) -> None:
         core, front_end = self.cores[place], self.ranks[place].front_end
         time_s = core.next_turn_s() if place == core.first else np.inf

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simulation.core.ledger import Ledger
-from simulation.core.structs import Ints, Struct, int_record
+from simulation.core.structs import Ints, Struct, inlined, int_record
 from simulation.core.workload import Workload
 
 if TYPE_CHECKING:
@@ -59,6 +59,7 @@ class Convoy(Struct):
         """The first step that one of them must not be here for."""
         return self.members[self.size - 1].until
 
+    @inlined
     def leave(self, unseen: int) -> int:
         """The next to do so, before the latest step. It gets rows in so many earlier ones."""
         member = self.members[self.size - 1]

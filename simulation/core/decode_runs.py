@@ -13,7 +13,7 @@ from simulation.core.batch import Batch
 from simulation.core.engine_core import EngineCore
 from simulation.core.front_end import FrontEnd
 from simulation.core.layout import WHOLE
-from simulation.core.structs import Ints, Struct, interpreted
+from simulation.core.structs import Ints, Struct, inlined, interpreted
 
 _PAID_IN_EVERY_STEP = (
     *(costs.SCHEDULE, costs.PREPARE, costs.PLAN, costs.LAUNCH, costs.SAMPLE, costs.UPDATE),
@@ -60,6 +60,7 @@ class DecodeRuns(Struct):
         is_plain = 0 < batch.size == batch.tokens and not batch.num_admitted + batch.num_preempted
         return self.enabled and is_plain and core.in_flight == len(core.slowest) - 1
 
+    @inlined
     def advance(self, core: EngineCore, batch: Batch, used: int, most: int, until_s: float) -> int:
         """Repeat the core's last step so many times, or as often as ends before `until_s`.
 
@@ -131,6 +132,7 @@ class DecodeRuns(Struct):
             count += ledger.is_in_window(index)
         return count
 
+    @inlined
     def _settle(self, core: EngineCore, batch: Batch, steps: int, writes: int) -> None:
         timer, front_end = core.timer, core.ranks[0].front_end
         for phase in _PAID_IN_EVERY_STEP:

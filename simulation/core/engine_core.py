@@ -19,7 +19,7 @@ from simulation.core.rank import Rank
 from simulation.core.settings import Settings
 from simulation.core.shared_keys import SharedKeys
 from simulation.core.step_timer import StepTimer
-from simulation.core.structs import Floats, Ints, Struct
+from simulation.core.structs import Floats, Ints, Struct, inlined
 
 MOST_EMPTY_STEPS = 100  # in a row; a sound scheduler gives a few for each step in flight
 
@@ -132,6 +132,7 @@ class EngineCore(Struct):
             batch.holds_decodes, batch.was_held = False, True
         return True
 
+    @inlined
     def launch_step(self) -> None:
         """Start the step that has just been scheduled into each rank's `batches[newest]`."""
         batch, reserved = self._time_step(), 0
@@ -154,6 +155,7 @@ class EngineCore(Struct):
         self.launched_work = False
         self._block()
 
+    @inlined
     def complete_step(self) -> int:
         """Pass on the oldest step's tokens, once the schedulers have them. Returns its rows."""
         done_s, rows, finished = self._timed(self.oldest).done_s, 0, 0
@@ -171,6 +173,7 @@ class EngineCore(Struct):
         self._sleep_if_stalled()
         return rows
 
+    @inlined
     def _time_step(self) -> Batch:
         """Returns the slowest rank's batch, whose times the others share."""
         position, free_s, loaded_s = self.newest, self.gpu_free_s, 0.0
@@ -202,6 +205,7 @@ class EngineCore(Struct):
     def _timed(self, position: int) -> Batch:
         return self.ranks[self.slowest[position]].batches[position]
 
+    @inlined
     def _block(self) -> None:
         batch = self._timed(self.oldest)
         if self.timer.contention.is_on and batch.gpu_end_s > self.now_s:

@@ -14,7 +14,7 @@ from simulation.core.batch import Batch
 from simulation.core.ledger import Ledger
 from simulation.core.request_queue import RequestQueue
 from simulation.core.step_timer import StepTimer
-from simulation.core.structs import Floats, Struct
+from simulation.core.structs import Floats, Struct, inlined
 
 
 class FrontEnd(Struct):
@@ -46,6 +46,7 @@ class FrontEnd(Struct):
         self.ledger.due_s[index] = self._through_http(now_s, self._request_s(index, costs.HTTP_IN))
         self.to_submit.append(index)
 
+    @inlined
     def submit(self) -> None:
         ledger, index = self.ledger, self.to_submit.pop()
         ledger.sent_s[index] = start_s = max(ledger.due_s[index], self.free_s)
@@ -55,6 +56,7 @@ class FrontEnd(Struct):
         ledger.submitted_s[index] = self.last_admit_s
         self.to_core.append(index)
 
+    @inlined
     def emit(self, batch: Batch, now_s: float) -> int:
         """Send a step's tokens to their clients. Returns how many requests that finishes."""
         if not batch.has_tokens():
@@ -80,6 +82,7 @@ class FrontEnd(Struct):
         self.last_delivery_s = max(self.write_end_s + seconds, self.last_delivery_s)
         return self.last_delivery_s
 
+    @inlined
     def _stream(self, batch: Batch, now_s: float, previous_s: float, seen_s: float) -> int:
         """A row's tokens reach their client together, so a bunch has one gap before it."""
         ledger, streams = self.ledger, self.ledger.streams

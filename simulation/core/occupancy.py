@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from simulation.core.batch import Batch
 from simulation.core.result import Timeline
-from simulation.core.structs import Struct, interpreted
+from simulation.core.structs import Struct, inlined, interpreted
 
 BUCKETS = 1024
 FIRST_WIDTH_S = 0.001
@@ -35,6 +35,7 @@ class Occupancy(Struct):
         means = self.areas[: len(starts)] / np.minimum(length - starts, 1)[:, None]
         return Timeline(self.start_s + starts / self.buckets_per_s, *means.T)
 
+    @inlined
     def record(self, batch: Batch, until_s: float) -> None:
         """Count an engine as this step's scheduling left it, from then until `until_s`."""
         if not batch.num_running + batch.num_waiting:

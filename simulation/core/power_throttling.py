@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from simulation.core.batch import Batch
 from simulation.core.costs import SustainedLoad
-from simulation.core.structs import Floats, Struct
+from simulation.core.structs import Floats, Struct, inlined
 
 # A step is load if it reaches this share of the GPU's peak FLOPs. A dense prefill reaches twice it.
 LEAST_SHARE_OF_PEAK = 1 / 3
@@ -38,6 +38,7 @@ class PowerThrottling(Struct):
     def is_load(self, batch: Batch, gpu_ms: float) -> bool:
         return self.arithmetic_ms_per_token * batch.padded_tokens > LEAST_SHARE_OF_PEAK * gpu_ms
 
+    @inlined
     def slowdown(self, batch: Batch, gpu_ms: float) -> float:
         """The factor, at least 1, on the body of a step that takes `gpu_ms` by the sweeps."""
         if not self.is_load(batch, gpu_ms):

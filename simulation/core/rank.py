@@ -12,7 +12,7 @@ from simulation.core.request_queue import RequestQueue
 from simulation.core.settings import Settings
 from simulation.core.step_recorder import StepRecorder
 from simulation.core.step_timer import StepTimer
-from simulation.core.structs import Struct
+from simulation.core.structs import Struct, inlined
 
 
 class Rank(Struct):
@@ -98,6 +98,7 @@ class Rank(Struct):
         batch.size = 0
         return finished
 
+    @inlined
     def note_moves(self, batch: Batch, now_s: float) -> int:
         """Record a step's preemptions and admissions. Returns the length of those admitted."""
         ledger, new_tokens = self.ledger, 0

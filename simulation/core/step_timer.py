@@ -14,7 +14,7 @@ from simulation.core.drafting import Drafter
 from simulation.core.power_throttling import PowerThrottling
 from simulation.core.result import Usage
 from simulation.core.settings import Settings
-from simulation.core.structs import Floats, Ints, Struct, interpreted
+from simulation.core.structs import Floats, Ints, Struct, inlined, interpreted
 
 HostTable = Annotated[NDArray[np.float64], np.float64, 3]
 
@@ -109,6 +109,7 @@ class StepTimer(Struct):
         self.idle_stages_s[:] = 0
         self.run(batch, now_s, gpu_free_s, self.idle_stages_s)
 
+    @inlined
     def describe(self, batch: Batch, new_tokens: int) -> None:
         """Set its features and graph. `new_tokens` is the whole length of those it admitted."""
         features = batch.features
@@ -119,6 +120,7 @@ class StepTimer(Struct):
         mode, padded = self.graph_for(batch.tokens, self.can_be_full(batch), batch.kind != DECODE)
         batch.mode, batch.padded_tokens, batch.group_tokens = mode, padded, padded * self.ranks
 
+    @inlined
     def run(self, batch: Batch, now_s: float, gpu_free_s: float, later_free_s: Floats) -> None:
         """Time a step from the call to the scheduler until its last kernel ends.
 
@@ -241,14 +243,19 @@ class StepTimer(Struct):
         return ms * 1e-3
 
     def price_ms(self, phase: int, mode: int, features: Floats) -> float:
-        ms = 0.0
+        ms, row = 0.0, self._row(phase, mode)
         for feature in range(len(costs.FEATURES)):
-            ms += self.host_table_ms[phase, mode, feature] * features[feature]
+            ms += self.host_table_ms.flat[row + feature] * features[feature]
         return ms
 
     def pay(self, phase: int, mode: int, features: Floats, times: int) -> None:
+        row = self._row(phase, mode)
         for feature in range(len(costs.FEATURES)):
-            self.host_features[phase, mode, feature] += times * features[feature]
+            self.host_features.flat[row + feature] += times * features[feature]
+
+    def _row(self, phase: int, mode: int) -> np.uint32:
+        """Where it starts in a host's table. With the shape known, that takes no arithmetic."""
+        return np.uint32((phase * len(costs.MODES) + mode) * len(costs.FEATURES))
 
     def graph_for(self, tokens: int, can_be_full: bool, can_be_piecewise: bool) -> tuple[int, int]:
         """A step's mode and its padded size."""
@@ -266,6 +273,7 @@ class StepTimer(Struct):
             raise ValueError("head_ms must reach a step's requests plus its draft tokens.")
         return batch.size + batch.num_drafts
 
+    @inlined
     def _attention_ms(self, batch: Batch, first: int, last: int) -> float:
         """Of these signatures."""
         total_ms, drafter, drafts = 0.0, self.drafter, batch.num_drafts

@@ -9,11 +9,13 @@ A subclass annotates its fields and sets them in `__init__`. That and any method
 `@interpreted` stay Python; the other methods are compiled, and can be called from either side.
 """
 
+import ctypes
 import hashlib
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from inspect import get_annotations, getfile, isfunction
 from pathlib import Path
+from struct import Struct as Packer
 from typing import Annotated, Any, Protocol, TypeVar, get_args, get_origin
 
 import numpy as np
@@ -31,7 +33,7 @@ Floats = Annotated[NDArray[np.float64], np.float64, 1]
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _Item = TypeVar("_Item", covariant=True)
-_SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
+_SCALARS = {int: (types.int64, "q"), float: (types.float64, "d"), bool: (types.boolean, "?")}
 _WORD = ir.IntType(64)
 _jit = partial(njit, error_model="numpy")  # no test for zero before each division
 _for_python_callers = _jit(cache=True, nogil=True)
@@ -43,6 +45,12 @@ _classes: dict[str, Any] = {}
 def interpreted(method: _Method) -> _Method:
     """Leave a method of a Struct uncompiled."""
     vars(method)["interpreted"] = True
+    return method
+
+
+def inlined(method: _Method) -> _Method:
+    """Compile a long method into its callers. It should have few, and run at most steps."""
+    vars(method)["inlined"] = True
     return method
 
 
@@ -67,45 +75,75 @@ class _Pointer(types.Type):
 
 
 class _Field:
-    """A field's place among the words, and Python's access to it."""
+    """A field's place among the words, and Python's access to it. A run sets hundreds."""
 
+    type: Any
+    dtype: np.dtype[Any]
+
+    def __init__(self, name: str, offset: int, layout: str) -> None:
+        self.name, self.offset, self.words = name, offset, len(layout)
+        self._packer, self._start = Packer(layout), 8 * offset
+
+
+class _Number(_Field):
     def __init__(self, name: str, hint: Any, offset: int) -> None:
-        self.name, self.offset, self.words = name, offset, 1
-        self.is_scalar = hint in _SCALARS
-        self.dtype = np.dtype(hint if self.is_scalar else np.int64)
-        if self.is_scalar:
-            self.type = _SCALARS[hint]
-        elif get_origin(hint) is list:
-            self.type, self.words = types.Array(get_args(hint)[0]._numba_type_, 1, "C"), 2
-        elif get_origin(hint) is Annotated:
-            dtype, ndim = hint.__metadata__
-            self.dtype = np.dtype(dtype)
-            self.type, self.words = types.Array(from_dtype(self.dtype), ndim, "C"), 1 + ndim
-        else:
-            self.type = hint._numba_type_
+        self._kind, (self.type, layout) = hint, _SCALARS[hint]
+        super().__init__(name, offset, layout)
 
     def __get__(self, struct: Any, owner: type) -> Any:
-        if self.is_scalar:
-            return struct._words[self.offset :].view(self.dtype)[0].item()
-        return vars(struct)[self.name][0]
+        return self._packer.unpack_from(struct._words, self._start)[0]
 
     def __set__(self, struct: Any, value: Any) -> None:
-        if self.is_scalar:
-            struct._words[self.offset :].view(self.dtype)[0] = value
-            return
+        self._packer.pack_into(struct._words, self._start, self._kind(value))
+
+
+class _Link(_Field):
+    """To another struct. Python finds this and an array in the instance's dictionary."""
+
+    def __init__(self, name: str, hint: Any, offset: int) -> None:
+        self.type = hint._numba_type_
+        super().__init__(name, offset, "q")
+
+    def __set__(self, struct: Any, value: "Struct") -> None:
+        self._packer.pack_into(struct._words, self._start, value._address)
+        struct.__dict__[self.name] = value
+
+
+class _Array(_Field):
+    """Of numbers, of records, or of the addresses of a list of structs."""
+
+    def __init__(self, name: str, hint: Any, offset: int) -> None:
+        self._is_list = get_origin(hint) is list
+        dtype, ndim = (np.int64, 1) if self._is_list else hint.__metadata__
+        self.dtype = np.dtype(dtype)
+        item = get_args(hint)[0]._numba_type_ if self._is_list else from_dtype(self.dtype)
+        self.type = types.Array(item, ndim, "C")
+        super().__init__(name, offset, "q" * (1 + ndim))
+
+    def __set__(self, struct: Any, value: Any) -> None:
         memory = value
-        if isinstance(value, Struct):
-            words = [value._address]
-        else:
-            if isinstance(value, list):
-                memory = np.array([item._address for item in value], np.int64)
-            if (memory.dtype, memory.ndim) != (self.dtype, self.type.ndim):
-                raise TypeError(f"{self.name} must be {self.type}.")
-            if not memory.flags.c_contiguous:
-                raise TypeError(f"{self.name} must be contiguous.")
-            words = [memory.ctypes.data, *memory.shape]
-        struct._words[self.offset : self.offset + self.words] = words
-        vars(struct)[self.name] = value, memory  # keeps what the words point at alive
+        if self._is_list:
+            memory = np.array([item._address for item in value], np.int64)
+            struct.__dict__[f"_{self.name}_addresses"] = memory  # keeps it alive
+        if memory.dtype != self.dtype or memory.ndim != self.words - 1:
+            raise TypeError(f"{self.name} must be {self.type}.")
+        if not memory.flags.c_contiguous:
+            raise TypeError(f"{self.name} must be contiguous.")
+        self._packer.pack_into(struct._words, self._start, _address_of(memory), *memory.shape)
+        struct.__dict__[self.name] = value
+
+
+def _field(name: str, hint: Any, offset: int) -> _Field:
+    if hint in _SCALARS:
+        return _Number(name, hint, offset)
+    return (_Array if get_origin(hint) in (list, Annotated) else _Link)(name, hint, offset)
+
+
+def _address_of(array: NDArray[Any]) -> int:
+    """`array.ctypes` takes several times as long, and is left for one that has no byte to write."""
+    if array.size and array.flags.writeable:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return array.ctypes.data
 
 
 class Struct:
@@ -115,7 +153,7 @@ class Struct:
     _fields: dict[str, _Field]
     _methods: dict[str, Any]
     _size: int
-    _words: NDArray[np.int64]
+    _words: bytearray
     _address: int
 
     def __init_subclass__(cls) -> None:
@@ -125,18 +163,19 @@ class Struct:
         for name, method in list(vars(cls).items()):
             if isfunction(method) and name != "__init__" and "interpreted" not in vars(method):
                 is_short = len(method.__code__.co_code) <= _SHORT_BYTECODE
-                cls._methods[name] = _for_compiled_callers(forceinline=is_short)(method)
+                inline = is_short or "inlined" in vars(method)
+                cls._methods[name] = _for_compiled_callers(forceinline=inline)(method)
                 setattr(cls, name, _for_python_callers(method))
                 _declare_method(name)
         for name, hint in get_annotations(cls).items():
-            cls._fields[name] = field = _Field(name, hint, cls._size)
+            cls._fields[name] = field = _field(name, hint, cls._size)
             cls._size += field.words
             setattr(cls, name, field)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         struct = super().__new__(cls)
-        struct._words = np.zeros(cls._size, np.int64)
-        struct._address = struct._words.ctypes.data
+        struct._words = bytearray(8 * cls._size or 8)
+        struct._address = ctypes.addressof(ctypes.c_char.from_buffer(struct._words))
         return struct
 
 
@@ -215,7 +254,7 @@ def _load(context: Any, builder: Any, pointer: Any, struct: Any, name: str) -> A
 
     def read(word: int, held: Any) -> Any:
         place = _locate(context, builder, struct, field.offset + word, held)
-        if field.is_scalar:
+        if isinstance(field, _Number):
             return context.unpack_value(builder, held, place)
         # Compiled code never replaces an array or a struct, so loops need not load it again.
         value = builder.load(place)
@@ -237,7 +276,7 @@ def _load(context: Any, builder: Any, pointer: Any, struct: Any, name: str) -> A
 @extending.lower_setattr_generic(_Pointer)
 def _store(context: Any, builder: Any, signature: Any, args: Any, name: str) -> None:
     field = _classes[signature.args[0].name]._fields[name]
-    if not field.is_scalar:
+    if not isinstance(field, _Number):
         raise TypeError(f"Compiled code can only assign numbers, and {name} is not one.")
     value = context.cast(builder, args[1], signature.args[1], field.type)
     place = _locate(context, builder, args[0], field.offset, field.type)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from simulation.core.structs import Ids, Struct
+from simulation.core.structs import Ids, Struct, inlined
 
 NULL_BLOCK = 0  # never handed out, as in vLLM; here it also joins the free queue's ends
 NO_KEY = -1
@@ -52,6 +52,7 @@ class BlockPool(Struct):
         self.take_unnamed(1)
         return self.name()
 
+    @inlined
     def take_unnamed(self, count: int) -> None:
         """Hand out the first free blocks, evicting what they held."""
         blocks, blank = self.blocks, min(count, self.num_blank)

@@ -11,7 +11,7 @@ import numpy as np
 
 from simulation.core.batch import Batch
 from simulation.core.convoy import Convoy
-from simulation.core.structs import Ids, Struct
+from simulation.core.structs import Ids, Struct, inlined
 from simulation.engines.vllm.kv_cache import KVCache
 from simulation.engines.vllm.request import RUNNING, Requests
 
@@ -69,6 +69,7 @@ class Cruise(Struct):
             request.quiet_from, request.quiet_until = step, step + steps
             self.size += 1
 
+    @inlined
     def regroup(self, convoy: Convoy, running: Ids, listed: int, step: int) -> int:
         """Move requests between the convoy and the `listed` ones, and give it its blocks.
 
@@ -105,6 +106,7 @@ class Cruise(Struct):
                 is_behind |= request.num_tokens + request.placeholders - request.computed > 1
         return kept
 
+    @inlined
     def write_leavers(self, batch: Batch) -> None:
         """Give those that have left the convoy their rows in the step that has ended, in order."""
         requests, indices = self.requests, batch.request

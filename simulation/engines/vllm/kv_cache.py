@@ -38,6 +38,7 @@ class KVCache(Struct):
     tables: BlockTables
     pool: BlockPool
     groups: Annotated[NDArray[Any], GROUP, 1]
+    all_widths: int  # the sum of its requests'
     hash_size: int  # prefixes are cached in multiples of this, which whole blocks fill
     caching: bool
     caches_every_window: bool
@@ -68,7 +69,8 @@ class KVCache(Struct):
         groups, length = settings.groups, settings.max_model_len
         self.requests, self.prefixes, self.tables, self.refused = requests, prefixes, tables, -1
         # A pool that holds every request at once never evicts, so a larger one behaves the same.
-        num_blocks = min(settings.num_gpu_blocks, int(widths.sum()) * len(groups) + 1)
+        self.all_widths = int(widths.sum())
+        num_blocks = min(settings.num_gpu_blocks, self.all_widths * len(groups) + 1)
         if num_blocks > MAX_BLOCKS:
             raise ValueError(f"A KV cache of more than {MAX_BLOCKS:,} blocks cannot be simulated.")
         self.pool, self.caching = BlockPool(num_blocks), settings.enable_prefix_caching

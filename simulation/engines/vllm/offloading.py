@@ -4,8 +4,6 @@ A prompt's blocks are stored as they are computed, and a reply's never. The leas
 first. A store runs beside later steps, and is taken to end at once.
 """
 
-import numpy as np
-
 from simulation.core.batch import Batch
 from simulation.core.request_queue import RequestQueue
 from simulation.core.structs import Struct
@@ -32,7 +30,7 @@ class CpuCache(Struct):
         self.requests, self.cache, self.size = cache.requests, cache, cache.hash_size
         self.enabled, self.reported = num_blocks > 0, reported
         if self.enabled:  # A pool that holds every prompt never evicts.
-            num_blocks = min(num_blocks, int(np.sum(cache.requests["width"])) + len(cache.requests))
+            num_blocks = min(num_blocks, cache.all_widths + len(cache.requests))
         if num_blocks > MAX_BLOCKS:
             raise ValueError(f"A cache of more than {MAX_BLOCKS:,} blocks cannot be simulated.")
         self.pool = BlockPool(num_blocks + 1)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from simulation.core.structs import int_record
+from simulation.core.structs import Ints, Struct, int_record
 from simulation.core.workload import Workload
 
 # A prefill pool holds the blocks of a request that has finished, until they have been read.
@@ -43,11 +43,25 @@ REQUEST = int_record(
 Requests = Annotated[NDArray[Any], REQUEST, 1]
 
 
-def new_requests(workload: Workload, block_size: int, overshoot: int) -> Requests:
-    """A request may have blocks for `overshoot` tokens past its end, or as many more states."""
-    requests = np.zeros(len(workload), REQUEST)
-    requests["num_tokens"] = requests["prompt_tokens"] = workload.input_tokens
-    requests["final_tokens"] = final = workload.input_tokens + workload.output_tokens
-    # The last token is never computed.
-    requests["width"] = np.maximum(-(-(final - 1 + overshoot) // block_size), 1 + overshoot)
-    return requests
+class RequestTable(Struct):
+    """A request's record is written when it comes, just before it is first read."""
+
+    requests: Requests
+    blank: Requests  # one, of zeros
+    input_tokens: Ints
+    output_tokens: Ints
+    widths: Ints
+
+    def __init__(self, workload: Workload, block_size: int, overshoot: int) -> None:
+        """A request may have blocks for `overshoot` tokens past its end, or as many more states."""
+        self.requests, self.blank = np.empty(len(workload), REQUEST), np.zeros(1, REQUEST)
+        self.input_tokens, self.output_tokens = workload.input_tokens, workload.output_tokens
+        # The last token is never computed.
+        most = workload.input_tokens + workload.output_tokens + (overshoot - 1)
+        self.widths = np.maximum((most + (block_size - 1)) // block_size, 1 + overshoot)
+
+    def open(self, index: int) -> None:
+        self.requests[index] = self.blank[0]
+        request, prompt = self.requests[index], self.input_tokens[index]
+        request.num_tokens = request.prompt_tokens = prompt
+        request.final_tokens, request.width = prompt + self.output_tokens[index], self.widths[index]

@@ -22,7 +22,7 @@ from simulation.core.drafting import Text
 from simulation.core.layout import DECODE_ONLY, PREFILL_ONLY, WHOLE
 from simulation.core.prefixes import Prefixes
 from simulation.core.request_queue import RequestQueue
-from simulation.core.structs import Ids, Ints, Struct, interpreted
+from simulation.core.structs import Ids, Ints, Struct, inlined, interpreted
 from simulation.core.workload import Workload
 from simulation.engines.vllm.block_pool import BlockPool
 from simulation.engines.vllm.block_tables import BlockTables
@@ -37,7 +37,7 @@ from simulation.engines.vllm.request import (
     RUNNING,
     WAITING,
     Requests,
-    new_requests,
+    RequestTable,
 )
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ TAKEN, SKIPPED, REFUSED = range(3)  # A waiting request. None behind a refused o
 
 
 class Scheduler(Struct):
+    table: RequestTable
     requests: Requests
     cache: KVCache
     waiting: RequestQueue
@@ -80,6 +81,7 @@ class Scheduler(Struct):
     def __init__(
         self,
         settings: "SchedulerSettings",
+        table: RequestTable,
         cpu_cache: CpuCache,
         waiting: RequestQueue,
         lora: LoraLimit,
@@ -90,6 +92,7 @@ class Scheduler(Struct):
             RequestQueue(waiting.behind),
         )
         self.requests, self.cache, self.waiting, self.lora = cache.requests, cache, waiting, lora
+        self.table = table
         self.running = np.zeros(min(settings.max_num_seqs, len(cache.requests)), np.uint32)
         self.token_budget, self.is_async = settings.token_budget, settings.async_scheduling
         self.drafts, self.text = settings.drafting.drafts, Text(settings.drafting)
@@ -117,6 +120,7 @@ class Scheduler(Struct):
         self.cpu_cache.pool = BlockPool(len(self.cpu_cache.pool.blocks))
 
     def add(self, index: int) -> None:
+        self.table.open(index)
         self.waiting.append(index)
 
     def end_transfer(self, index: int) -> None:
@@ -128,6 +132,7 @@ class Scheduler(Struct):
         elif self.requests[index].status == HELD:
             self.cache.free(index)
 
+    @inlined
     def schedule(self, batch: Batch) -> None:
         batch.num_admitted = batch.num_preempted = batch.num_reserved = batch.num_drafts = 0
         self.cache.num_unwritten = 0
@@ -150,6 +155,7 @@ class Scheduler(Struct):
     def used_blocks(self) -> int:
         return self.cache.pool.num_used()
 
+    @inlined
     def update(self, batch: Batch) -> None:
         requests, cache, hash_size = self.requests, self.cache, self.cache.hash_size
         indices, scheduled, yields = batch.request, batch.scheduled, batch.yields
@@ -196,6 +202,7 @@ class Scheduler(Struct):
         self.cruise.updates += steps
         self.cache.pool.take_unnamed(blocks)
 
+    @inlined
     def _schedule_running(self, batch: Batch, longest_chunk: int) -> None:
         requests, running, hash_size = self.requests, self.running, self.cache.hash_size
         step = self.step
@@ -370,6 +377,7 @@ class Scheduler(Struct):
         self._start(batch, index, new)
         return TAKEN
 
+    @inlined
     def _start(self, batch: Batch, index: int, new_tokens: int) -> None:
         self.requests[index].status, self.requests[index].admitted = RUNNING, self.num_started
         self.running[self.num_listed] = index
@@ -403,6 +411,7 @@ class Scheduler(Struct):
                 end = stop
         return max(end - start, 0)
 
+    @inlined
     def _write_row(self, batch: Batch, row: int, index: int, new_tokens: int) -> None:
         request = self.requests[index]
         computed = request.computed
@@ -419,6 +428,7 @@ class Scheduler(Struct):
             batch.num_drafts += drafts
             request.drafts = self.drafts * yields * self.text.has_match(index, computed)
 
+    @inlined
     def _finish(self, index: int) -> None:
         request, running = self.requests[index], self.running
         if request.status == WAITING:  # preempted while its last token was being sampled
@@ -445,8 +455,8 @@ def new_schedulers(
     count: int,
 ) -> list[Scheduler]:
     """A scheduler for each rank. They share the requests, as each goes to only one."""
-    requests = new_requests(workload, settings.block_size, settings.overshoot)
-    widths = requests["width"][accepted]
+    table = RequestTable(workload, settings.block_size, settings.overshoot)
+    requests, widths = table.requests, table.widths[accepted]
     # Those that wait for a transfer do not count as running.
     has_transfers = settings.layout.role != WHOLE or settings.num_cpu_blocks
     holders = settings.num_gpu_blocks if has_transfers else settings.max_num_seqs
@@ -455,4 +465,6 @@ def new_schedulers(
     caches = (KVCache(settings, requests, widths, prefixes, tables) for _ in range(count))
     tiers = (CpuCache(settings.num_cpu_blocks, each, RequestQueue(behind_load)) for each in caches)
     lora = workload.adapter, workload.num_adapters, settings.lora_slots
-    return [Scheduler(settings, tier, RequestQueue(behind), LoraLimit(*lora)) for tier in tiers]
+    return [
+        Scheduler(settings, table, tier, RequestQueue(behind), LoraLimit(*lora)) for tier in tiers
+    ]
