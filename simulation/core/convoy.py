@@ -60,19 +60,22 @@ class Convoy(Struct):
         return self.members[self.size - 1].until
 
     @inlined
-    def leave(self, unseen: int) -> int:
-        """The next to do so, before the latest step. It gets rows in so many earlier ones."""
-        member = self.members[self.size - 1]
-        self._tally(member.request, member.offset, -1)
-        stream = self.ledger.streams[member.request]
-        stream.tokens_left -= self.step - member.since - unseen
+    def leave(self, at: int, unseen: int) -> int:
+        """From this place, before the latest step. It gets rows in so many earlier ones."""
+        members = self.members
+        index, offset = members[at].request, members[at].offset
+        stream = self.ledger.streams[index]
+        stream.tokens_left -= self.step - members[at].since - unseen
         stream.last_token_s = self.seen_s
-        if member.offset == self.most_offset:
+        self._tally(index, offset, -1)
+        for later in range(at, self.size):
+            members[later] = members[later + 1]
+        if offset == self.most_offset:
             most = -self.step
-            for other in self.members[: self.size]:
+            for other in members[: self.size]:
                 most = max(most, other.offset)
             self.most_offset = most
-        return member.request
+        return index
 
     def count(self, batch: "Batch") -> None:
         """Make them the first rows of the latest step."""

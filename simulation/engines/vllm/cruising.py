@@ -2,7 +2,7 @@
 
 A request *cruises* while each step decodes one token of it, and it neither ends nor touches a block
 that has an id. The scheduler then only writes its row, and its counts are brought up to date when
-it is woken. Where the core allows it and blocks are plenty, it is in the convoy, and has no row.
+it is woken. Where the core allows, it is in the convoy, and has no row either.
 """
 
 from typing import TYPE_CHECKING
@@ -28,7 +28,6 @@ class Cruise(Struct):
     updates: int  # the steps that have ended
     size: int
     may_count: bool  # A step has a token for every request, and a block begins where `mask` says.
-    safe_blocks: int  # With no more in use, and one more for each request, a step lacks none.
     left: Ids  # those that have left the convoy, and were counted in a step that is in flight
     num_left: int
 
@@ -46,9 +45,6 @@ class Cruise(Struct):
         )
         has_tokens = settings.max_num_seqs <= settings.token_budget
         self.may_count = has_tokens and self.mask == settings.block_size - 1
-        self.safe_blocks = (
-            settings.num_gpu_blocks - 1 - settings.token_budget // settings.block_size
-        )
         self.left = np.empty(min(settings.max_num_seqs, len(cache.requests)), np.uint32)
 
     def join(self, index: int, step: int) -> None:
@@ -71,26 +67,42 @@ class Cruise(Struct):
 
     @inlined
     def regroup(self, convoy: Convoy, running: Ids, listed: int, step: int) -> int:
-        """Move requests between the convoy and the `listed` ones, and give it its blocks.
+        """Move requests between the convoy and the `listed` ones. Returns how many those are then.
 
-        It goes first, which changes nothing while no request can lack a block or a token.
-        Returns how many are then listed.
+        The convoy is scheduled first. That changes nothing, if none of it could be preempted.
         """
-        pool, requests = self.cache.pool, self.requests
-        convoy.step, everyone = step, listed + convoy.size
-        spare = self.safe_blocks - pool.num_used() - everyone
-        while convoy.size and (convoy.ends_at() <= step or spare < 0):
-            index, at = convoy.leave(self.overlap), listed
-            while at and requests[running[at - 1]].admitted > requests[index].admitted:
-                running[at] = running[at - 1]
-                at -= 1
-            running[at], self.left[self.num_left] = index, index
+        convoy.step = step
+        while convoy.size and convoy.ends_at() <= step:
+            self._list(convoy, convoy.size - 1, running, listed)
             listed += 1
-            self.num_left += self.overlap
-        if self.may_count and spare >= everyone:  # With fewer it would soon break up again.
-            listed = self._fill_convoy(convoy, running[:listed], step)
-        pool.take_unnamed(convoy.new_blocks(step))
+        lacking = convoy.new_blocks(step) + listed - self.cache.pool.num_free  # for decodes
+        if lacking <= 0 and self.may_count:
+            return self._fill_convoy(convoy, running[:listed], step)
+        while lacking > 0 and convoy.size:
+            index = self._list(convoy, self._newest(convoy), running, listed)
+            own = self.requests[index].computed - self.cache.prefixes.shared_tokens[index]
+            listed, lacking = listed + 1, lacking - max(own, 0) // (self.mask + 1)
         return listed
+
+    def _newest(self, convoy: Convoy) -> int:
+        """The place of the member that was admitted last."""
+        newest, latest = 0, -1
+        for at in range(convoy.size):
+            admitted = self.requests[convoy.members[at].request].admitted
+            if admitted > latest:
+                newest, latest = at, admitted
+        return newest
+
+    @inlined
+    def _list(self, convoy: Convoy, member: int, running: Ids, at: int) -> int:
+        """Move one to its place among the first `at` that are running. Returns it."""
+        requests, index = self.requests, convoy.leave(member, self.overlap)
+        while at and requests[running[at - 1]].admitted > requests[index].admitted:
+            running[at] = running[at - 1]
+            at -= 1
+        running[at] = self.left[self.num_left] = index
+        self.num_left += self.overlap
+        return index
 
     def _fill_convoy(self, convoy: Convoy, running: Ids, step: int) -> int:
         """Returns how many stay listed. None joins from behind a prompt, which may take all."""

@@ -208,6 +208,7 @@ class Scheduler(Struct):
         step = self.step
         if self.cruise.size and batch.convoy.enabled:
             self.num_listed = self.cruise.regroup(batch.convoy, running, self.num_listed, step)
+            self._grow_convoy(batch)
         batch.convoy.count(batch)
         position, rows, chunks = 0, batch.num_counted, 0
         budget = self.token_budget - rows
@@ -253,22 +254,36 @@ class Scheduler(Struct):
     def _make_room(self, batch: Batch, index: int, new_tokens: int) -> bool:
         """Preempt the newest requests until this one can grow, or is itself preempted."""
         while not self.cache.grow(index, new_tokens):
-            self.num_running = self.num_listed = self.num_listed - 1  # There is no convoy by now.
-            victim = self.running[self.num_listed]
-            self.cruise.wake(victim, self.step)
-            self.cache.preempt(victim)
-            if self.cpu_cache.enabled and self.requests[victim].in_flight:
-                self.unfreed[self.num_unfreed] = victim
-                self.num_unfreed += 1
-            else:
-                self.cache.free(victim)
-            self.requests[victim].status, self.requests[victim].drafts = WAITING, 0
-            self.waiting.prepend(victim)
-            batch.preempted[batch.num_preempted] = victim
-            batch.num_preempted += 1
-            if victim == index:
+            if self._preempt_newest(batch) == index:
                 return False
         return True
+
+    def _grow_convoy(self, batch: Batch) -> None:
+        pool, needed = self.cache.pool, batch.convoy.new_blocks(self.step)
+        while True:
+            taken = min(needed, pool.num_free)
+            pool.take_unnamed(taken)
+            needed -= taken
+            if not needed:
+                return
+            self._preempt_newest(batch)
+
+    def _preempt_newest(self, batch: Batch) -> int:
+        self.num_listed -= 1
+        self.num_running -= 1
+        victim = self.running[self.num_listed]
+        self.cruise.wake(victim, self.step)
+        self.cache.preempt(victim)
+        if self.cpu_cache.enabled and self.requests[victim].in_flight:
+            self.unfreed[self.num_unfreed] = victim
+            self.num_unfreed += 1
+        else:
+            self.cache.free(victim)
+        self.requests[victim].status, self.requests[victim].drafts = WAITING, 0
+        self.waiting.prepend(victim)
+        batch.preempted[batch.num_preempted] = victim
+        batch.num_preempted += 1
+        return victim
 
     def _has_place(self, batch: Batch) -> bool:
         return self.num_running < len(self.running) and batch.tokens < self.token_budget
