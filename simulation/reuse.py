@@ -4,12 +4,13 @@ import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, is_dataclass
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
 from simulation.core.costs import HostLoad, StepCosts
 from simulation.core.pool import PrefillPool, ReplicaGroup
+from simulation.core.prefixes import Prefixes
 from simulation.core.simulator import EVERY_REQUEST, simulate
 from simulation.core.workload import Workload
 from simulation.progress import Progress
@@ -37,6 +38,7 @@ class Runs:
         self._by_key: dict[Hashable, list[_Run]] = {}
         self._workloads: WeakValueDictionary[Hashable, Workload] = WeakValueDictionary()
         self._windows: dict[Hashable, slice] = {}
+        self._prefixes: WeakKeyDictionary[Workload, Prefixes] = WeakKeyDictionary()
 
     def drawn(
         self, key: Hashable, draw: Callable[[], tuple[Workload, slice]]
@@ -69,12 +71,19 @@ class Runs:
                 break
         else:
             options: dict[str, Any] = {"prefill": prefill, "window": window, "progress": progress}
+            options["prefixes"] = self._prefixes_of(workload)
             result = simulate(
                 workload, settings, costs, replicas=replicas, router=router, **options
             )
             run = _Run(key, group, prefill, kind(workload, result))
         self._keep(run)
         return run.stretch
+
+    def _prefixes_of(self, workload: Workload) -> Prefixes:
+        prefixes = self._prefixes.get(workload) or Prefixes(workload)
+        if self._keeps:
+            self._prefixes[workload] = prefixes
+        return prefixes
 
     def _keep(self, run: _Run) -> None:
         size = (len(run.stretch.workload) + TABLE_REQUESTS) * len(run.stretch.result.pools)

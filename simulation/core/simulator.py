@@ -42,6 +42,7 @@ def simulate(
     progress: Progress | None = None,
     window: slice = EVERY_REQUEST,
     scaler: Scaler | None = None,
+    prefixes: Prefixes | None = None,
 ) -> Result:
     """Run every request to its end, or reject it as too long. `settings` decides the engine.
 
@@ -49,10 +50,12 @@ def simulate(
     exception from it cancels the run. Threads can simulate at the same time.
 
     `itl_counts` holds the gaps of the requests in `window`, for `Result.of_window`. With a
-    `scaler`, `replicas` is the most that it asks for.
+    `scaler`, `replicas` is the most that it asks for. Runs of one workload may share its `prefixes`.
     """
     group = ReplicaGroup(settings, costs, replicas, router)
-    simulator = Simulator(workload, [group], prefill=prefill, log_steps=log_steps, window=window)
+    simulator = Simulator(
+        workload, [group], prefill=prefill, log_steps=log_steps, window=window, prefixes=prefixes
+    )
     return simulator.finish(simulator.new_schedulers(), progress, scaler)
 
 
@@ -91,6 +94,7 @@ class Simulator:
         prefill: PrefillPool | None = None,
         log_steps: bool = False,
         window: slice = EVERY_REQUEST,
+        prefixes: Prefixes | None = None,
     ) -> None:
         group_of = np.full(len(workload), group_of, np.int64)
         _check(groups, group_of, prefill)
@@ -104,7 +108,7 @@ class Simulator:
         self.order = accepted[np.argsort(workload.arrival_s[accepted], kind="stable")]
         self._all_tokens = int(workload.output_tokens[accepted].sum())
         served = [self.order[group_of[self.order] == n] for n in range(len(groups))]
-        prefixes, self.ledger = Prefixes(workload), Ledger(workload, group_of, window)
+        prefixes, self.ledger = prefixes or Prefixes(workload), Ledger(workload, group_of, window)
         self.pools = [Pool(workload, groups, served, prefixes, self.ledger, log_steps)]
         transfers = Transfers(Link(), Link(), workload.input_tokens[:0])
         if prefill:
