@@ -30,7 +30,7 @@ class Convoy(Struct):
 
     enabled: bool  # Nothing else reads the rows of its rank's steps.
     ledger: Ledger
-    members: Annotated[NDArray[Any], MEMBER, 1]  # the next to leave is the last
+    members: Annotated[NDArray[Any], MEMBER, 1]  # a binary heap, by `until`
     size: int
     step: int  # the scheduler's number for the latest
     offsets: int  # the members' sum
@@ -46,18 +46,14 @@ class Convoy(Struct):
 
     def join(self, index: int, computed: int, until: int) -> None:
         """From the latest step on, before which it has `computed` tokens."""
-        members, at, offset = self.members, self.size, computed - self.step
-        while at and members[at - 1].until < until:
-            members[at] = members[at - 1]
-            at -= 1
-        member = members[at]
+        member, offset = self.members[self._rise(self.size, until)], computed - self.step
         member.request, member.since, member.until, member.offset = index, self.step, until, offset
         self.most_offset = max(self.most_offset, offset) if self.size else offset
         self._tally(index, offset, 1)
 
     def ends_at(self) -> int:
-        """The first step that one of them must not be here for."""
-        return self.members[self.size - 1].until
+        """The first step that one of them must not be here for. That one is at place 0."""
+        return self.members[0].until
 
     @inlined
     def leave(self, at: int, unseen: int) -> int:
@@ -68,8 +64,9 @@ class Convoy(Struct):
         stream.tokens_left -= self.step - members[at].since - unseen
         stream.last_token_s = self.seen_s
         self._tally(index, offset, -1)
-        for later in range(at, self.size):
-            members[later] = members[later + 1]
+        if at < self.size:
+            last = members[self.size]
+            members[self._rise(self._sink(at), last.until)] = last
         if offset == self.most_offset:
             most = -self.step
             for other in members[: self.size]:
@@ -91,6 +88,23 @@ class Convoy(Struct):
     def new_blocks(self, step: int) -> int:
         """Those that they begin in this step."""
         return self.phases[-step & len(self.phases) - 1]
+
+    def _sink(self, hole: int) -> int:
+        """Fill an empty place from below, down to a leaf. Returns that."""
+        members = self.members
+        while 2 * hole + 1 < self.size:
+            left, right = 2 * hole + 1, min(2 * hole + 2, self.size - 1)
+            child = left + (members[right].until < members[left].until)
+            members[hole], hole = members[child], child
+        return hole
+
+    def _rise(self, hole: int, until: int) -> int:
+        """Move an empty place up, to where a member with this `until` belongs. Returns that."""
+        members = self.members
+        while hole and members[(hole - 1) >> 1].until > until:
+            parent = (hole - 1) >> 1
+            members[hole], hole = members[parent], parent
+        return hole
 
     def _tally(self, index: int, offset: int, change: int) -> None:
         self.size += change

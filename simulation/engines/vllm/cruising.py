@@ -73,7 +73,7 @@ class Cruise(Struct):
         """
         convoy.step = step
         while convoy.size and convoy.ends_at() <= step:
-            self._list(convoy, convoy.size - 1, running, listed)
+            self._list(convoy, 0, running, listed)
             listed += 1
         lacking = convoy.new_blocks(step) + listed - self.cache.pool.num_free  # for decodes
         if lacking <= 0 and self.may_count:

@@ -111,6 +111,9 @@ class KVCache(Struct):
         tokens = request.num_tokens - 1  # the last is always computed, for its logits
         if not request.was_preempted:
             tokens = min(tokens, self.prefixes.shared_tokens[index])
+        if tokens < self.hash_size:
+            self.attention_hit = 0
+            return 0
         tokens -= tokens % self.hash_size
         for group in range(len(groups)):
             if groups[group].window == NEVER and not groups[group].chunk:
@@ -222,7 +225,7 @@ class KVCache(Struct):
         if tokens < request.hashed + self.hash_size:
             return
         start, request.hashed = request.hashed, tokens - tokens % self.hash_size
-        if not self.caching:
+        if not (self.caching and request.named):
             return
         # A block that no one shares can only be hit after a preemption, so is listed only then.
         listed_tokens = NEVER if request.was_preempted else self.prefixes.shared_tokens[index]
