@@ -50,7 +50,7 @@ def simulate(
     exception from it cancels the run. Threads can simulate at the same time.
 
     `itl_counts` holds the gaps of the requests in `window`, for `Result.of_window`. With a
-    `scaler`, `replicas` is the most that it asks for. Runs of one workload may share its `prefixes`.
+    `scaler`, `replicas` is the most that it asks for. Runs of a workload may share `prefixes`.
     """
     group = ReplicaGroup(settings, costs, replicas, router)
     simulator = Simulator(

@@ -142,7 +142,7 @@ def _field(name: str, hint: Any, offset: int) -> _Field:
 def _address_of(array: NDArray[Any]) -> int:
     """`array.ctypes` takes several times as long, and is left for one that has no byte to write."""
     if array.size and array.flags.writeable:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     return array.ctypes.data
 
 

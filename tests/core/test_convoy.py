@@ -12,10 +12,10 @@ from simulation.core.result import BY_REQUEST
 from simulation.core.simulator import PrefillPool, ReplicaGroup, Simulator
 from simulation.core.structs import listed
 from simulation.core.transfers import Link
-from tests.core.helpers import ROOMY, random_case, requests, varied_costs, windows
+from tests.core.helpers import ROOMY, random_case, random_sessions, requests, varied_costs, windows
 from tests.core.test_layouts import with_tables
 
-KINDS = ("alone", "two_signatures", "neighbours", "ranks", "decode_pool")
+KINDS = ("alone", "two_signatures", "neighbours", "ranks", "decode_pool", "sessions")
 
 
 def costs_of(kind):
@@ -43,6 +43,8 @@ def simulator_of(seed, kind, log_steps):
         settings = replace(settings, layout=Layout(role=DECODE_ONLY))
     elif kind == "ranks":
         settings = replace(settings, layout=Layout(ranks=2))
+    elif kind == "sessions":
+        workload = random_sessions(seed)
     options = {"prefill": prefill, "log_steps": log_steps, "window": slice(8, 30)}
     return Simulator(workload, [ReplicaGroup(settings, costs)], **options)
 

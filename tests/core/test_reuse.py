@@ -9,7 +9,10 @@ import pytest
 from simulation.core.pool import ReplicaGroup
 from simulation.core.result import BY_REQUEST
 from simulation.core.simulator import simulate
-from simulation.reuse import TABLE_REQUESTS, Runs
+from simulation.reuse import NO_REUSE, TABLE_REQUESTS, Runs
+from simulation.steady import Fleet
+from simulation.traffic.sustained import Sustained
+from simulation.traffic.synthetic import Synthetic
 from tests.core.helpers import ROOMY, flat_costs, random_case, requests, varied_costs
 
 FEW = requests(*[(0, 40, 5)] * 4)
@@ -57,6 +60,33 @@ def test_under_any_limits_the_result_is_that_of_simulating():
 def test_only_limits_that_were_not_reached_may_differ(changes, is_reused):
     runs = Runs()
     assert (served(runs) is served(runs, **changes)) == is_reused
+
+
+def test_runs_that_share_a_workloads_prefixes_are_those_that_find_their_own():
+    costs, runs, hits = varied_costs(), Runs(), 0
+    for seed in range(12):
+        workload, settings = random_case(seed)
+        for replicas in (1, 3, 2):
+            group = ReplicaGroup(settings, costs, replicas, "prefix_affinity")
+            result = runs.serve(workload, group, None, None).result
+            fresh = simulate(workload, **group._asdict())
+            for name in BY_REQUEST:
+                np.testing.assert_array_equal(getattr(result, name), getattr(fresh, name))
+            hits += result.cached_tokens.sum()
+    assert hits
+
+
+def test_a_capacity_is_the_same_whatever_was_run_before():
+    traffic, runs, found = Sustained(Synthetic(input_tokens=300, output_tokens=20), 1), Runs(), []
+    for seqs, tokens in product((8, 16), (512, 4096, 8192)):
+        settings = replace(ROOMY, max_num_seqs=seqs, max_num_batched_tokens=tokens)
+        shared, alone = (
+            Fleet(traffic, settings, varied_costs(), 1, "round_robin", runs=each).capacity()
+            for each in (runs, NO_REUSE)
+        )
+        assert shared == alone
+        found.append(shared)
+    assert len(set(found)) > 2
 
 
 def test_the_run_that_was_used_longest_ago_is_dropped():

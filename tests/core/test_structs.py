@@ -28,6 +28,14 @@ def test_python_and_compiled_code_see_the_same_fields():
     assert (queue.head, queue.tail, queue.size, queue.behind[5]) == (5, 7, 3, 4)
 
 
+def test_an_array_that_python_may_not_write_to_is_still_found():
+    behind = np.array([2, 0, -1])
+    behind.flags.writeable = False
+    queue = RequestQueue(behind)
+    queue.head, queue.tail, queue.size = 1, 2, 3
+    assert [queue.pop() for _ in range(3)] == [1, 0, 2]
+
+
 @pytest.mark.parametrize("array", [np.zeros(4, np.int32), np.zeros(8, np.int64)[::2]])
 def test_an_array_that_compiled_code_would_misread_is_refused(array):
     with pytest.raises(TypeError, match="behind must be"):
@@ -86,6 +94,7 @@ def test_no_array_is_read_or_written_out_of_bounds(tmp_path):
 from simulation.core.simulator import ROUTERS, simulate
 from tests.core.helpers import random_case, random_sglang_case, random_sglang_hybrid_case
 from tests.core.helpers import varied_costs
+from tests.core.test_convoy import KINDS, simulator_of
 from tests.core.test_layouts import random_run
 finished = 0
 for seed in range(600):
@@ -95,6 +104,9 @@ for seed in range(600):
         finished += ((result.finish_s > 0) | result.rejected).all()
 for seed in range(240):
     run = random_run(seed)[0]
+    run.finish(run.new_schedulers())
+for seed in range(200):
+    run = simulator_of(seed, KINDS[seed % len(KINDS)], False)
     run.finish(run.new_schedulers())
 print(finished)
 """
