@@ -4,12 +4,13 @@ import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, is_dataclass
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
 from simulation.core.costs import HostLoad, StepCosts
 from simulation.core.pool import PrefillPool, ReplicaGroup
+from simulation.core.prefixes import Prefixes
 from simulation.core.simulator import EVERY_REQUEST, simulate
 from simulation.core.workload import Workload
 from simulation.progress import Progress
@@ -34,8 +35,10 @@ class Runs:
         self._room, self._lock = most_requests, threading.Lock()
         self._keeps = most_requests > 0
         self._runs: dict[_Run, int] = {}  # With their sizes. The last used is last.
+        self._by_key: dict[Hashable, list[_Run]] = {}
         self._workloads: WeakValueDictionary[Hashable, Workload] = WeakValueDictionary()
         self._windows: dict[Hashable, slice] = {}
+        self._prefixes: WeakKeyDictionary[Workload, Prefixes] = WeakKeyDictionary()
 
     def drawn(
         self, key: Hashable, draw: Callable[[], tuple[Workload, slice]]
@@ -61,13 +64,14 @@ class Runs:
         fleet = replicas, (replicas > 1 or prefill) and router
         key = workload, window.indices(len(workload)), fleet, _outline(costs)
         with self._lock:
-            alike = [run for run in self._runs if run.key == key]
+            alike = [*self._by_key.get(key, ())]
         for run in alike:
             is_alike = run.group.settings.runs_alike(settings, workload, run.stretch.result)
             if is_alike and _agree((run.group.costs, run.prefill), (costs, prefill)):
                 break
         else:
             options: dict[str, Any] = {"prefill": prefill, "window": window, "progress": progress}
+            options["prefixes"] = self._prefixes_of(workload)
             result = simulate(
                 workload, settings, costs, replicas=replicas, router=router, **options
             )
@@ -75,13 +79,25 @@ class Runs:
         self._keep(run)
         return run.stretch
 
+    def _prefixes_of(self, workload: Workload) -> Prefixes:
+        prefixes = self._prefixes.get(workload) or Prefixes(workload)
+        if self._keeps:
+            self._prefixes[workload] = prefixes
+        return prefixes
+
     def _keep(self, run: _Run) -> None:
         size = (len(run.stretch.workload) + TABLE_REQUESTS) * len(run.stretch.result.pools)
         with self._lock:
+            if run not in self._runs:
+                self._by_key.setdefault(run.key, []).append(run)
             self._room += self._runs.pop(run, 0) - size
             self._runs[run] = size
             while self._room < 0:
-                self._room += self._runs.pop(next(iter(self._runs)))
+                oldest = next(iter(self._runs))
+                self._room += self._runs.pop(oldest)
+                self._by_key[oldest.key].remove(oldest)
+                if not self._by_key[oldest.key]:
+                    del self._by_key[oldest.key]
 
 
 NO_REUSE = Runs(0)

@@ -14,7 +14,7 @@ from simulation.core.drafting import Drafter
 from simulation.core.power_throttling import PowerThrottling
 from simulation.core.result import Usage
 from simulation.core.settings import Settings
-from simulation.core.structs import Floats, Ints, Struct, interpreted
+from simulation.core.structs import Floats, Ints, Struct, inlined, interpreted
 
 HostTable = Annotated[NDArray[np.float64], np.float64, 3]
 
@@ -109,6 +109,7 @@ class StepTimer(Struct):
         self.idle_stages_s[:] = 0
         self.run(batch, now_s, gpu_free_s, self.idle_stages_s)
 
+    @inlined
     def describe(self, batch: Batch, new_tokens: int) -> None:
         """Set its features and graph. `new_tokens` is the whole length of those it admitted."""
         features = batch.features
@@ -119,6 +120,7 @@ class StepTimer(Struct):
         mode, padded = self.graph_for(batch.tokens, self.can_be_full(batch), batch.kind != DECODE)
         batch.mode, batch.padded_tokens, batch.group_tokens = mode, padded, padded * self.ranks
 
+    @inlined
     def run(self, batch: Batch, now_s: float, gpu_free_s: float, later_free_s: Floats) -> None:
         """Time a step from the call to the scheduler until its last kernel ends.
 
@@ -191,27 +193,27 @@ class StepTimer(Struct):
         """Add the draft's passes, which follow the sampler."""
         drafter, first, last = self.drafter, self.own_signatures, len(self.attention_calls)
         ms = drafter.passes_ms(1, batch.padded_tokens, batch.size, batch.group_tokens)
-        attention_ms = self._attention_ms(batch, first, last)
+        layers_ms = self._attention_ms(batch, first, last)
         later = 0 if batch.kind == PREFILL else drafter.passes - 1
         if later:
             tokens = batch.size * drafter.width
             ms += drafter.passes_ms(later, tokens, tokens, tokens * self.ranks)
             for signature in range(first, last):
                 size = drafter.as_decodes(batch, self.verify_shares[signature], drafter.width)
-                attention_ms += self._layers_ms(
-                    signature, drafter.computed, drafter.scheduled, size, costs.FULL, later, 0, 0.0
-                )
-        batch.attention_ms += attention_ms
-        batch.gpu_ms += ms + attention_ms
-        batch.gpu_free_s = max(start_s + (ms + attention_ms) * 1e-3, batch.launched_s)
+                params, rows = self.attention_params[signature], drafter.scheduled
+                one_ms, swept = attention_ms(params, drafter.computed, rows, size, costs.FULL)
+                layers_ms += self._layers_ms(signature, one_ms, later, swept)
+        batch.attention_ms += layers_ms
+        batch.gpu_ms += ms + layers_ms
+        batch.gpu_free_s = max(start_s + (ms + layers_ms) * 1e-3, batch.launched_s)
         if not drafter.sends_first:
             batch.gpu_end_s = batch.gpu_free_s
 
     def own_ms(self, batch: Batch) -> float:
         """The GPU's time for the part of a step that differs between ranks."""
         head_ms = self.head_ms[self._logits(batch)]
-        attention_ms = self._attention_ms(batch, 0, self.own_signatures)
-        return self.body_ms[batch.padded_tokens] + attention_ms + head_ms
+        layers_ms = self._attention_ms(batch, 0, self.own_signatures)
+        return self.body_ms[batch.padded_tokens] + layers_ms + head_ms
 
     def can_be_full(self, batch: Batch) -> bool:
         return batch.kind != PREFILL and batch.is_uniform_decode(self.drafter.drafts)
@@ -241,14 +243,19 @@ class StepTimer(Struct):
         return ms * 1e-3
 
     def price_ms(self, phase: int, mode: int, features: Floats) -> float:
-        ms = 0.0
+        ms, row = 0.0, self._row(phase, mode)
         for feature in range(len(costs.FEATURES)):
-            ms += self.host_table_ms[phase, mode, feature] * features[feature]
+            ms += self.host_table_ms.flat[row + feature] * features[feature]
         return ms
 
     def pay(self, phase: int, mode: int, features: Floats, times: int) -> None:
+        row = self._row(phase, mode)
         for feature in range(len(costs.FEATURES)):
-            self.host_features[phase, mode, feature] += times * features[feature]
+            self.host_features.flat[row + feature] += times * features[feature]
+
+    def _row(self, phase: int, mode: int) -> np.uint32:
+        """Where it starts in a host's table. With the shape known, that takes no arithmetic."""
+        return np.uint32((phase * len(costs.MODES) + mode) * len(costs.FEATURES))
 
     def graph_for(self, tokens: int, can_be_full: bool, can_be_piecewise: bool) -> tuple[int, int]:
         """A step's mode and its padded size."""
@@ -266,6 +273,7 @@ class StepTimer(Struct):
             raise ValueError("head_ms must reach a step's requests plus its draft tokens.")
         return batch.size + batch.num_drafts
 
+    @inlined
     def _attention_ms(self, batch: Batch, first: int, last: int) -> float:
         """Of these signatures."""
         total_ms, drafter, drafts = 0.0, self.drafter, batch.num_drafts
@@ -274,29 +282,19 @@ class StepTimer(Struct):
             if drafts and self.verify_shares[signature]:
                 size = drafter.as_decodes(batch, self.verify_shares[signature], 0)
                 computed, scheduled = drafter.computed, drafter.scheduled
-            total_ms += self._layers_ms(
-                signature, computed, scheduled, size, batch.mode, 1, drafts, batch.shared_keys
-            )
+            spared = self.shared_key_savings[signature] * batch.shared_keys
+            params, counted = self.attention_params[signature], batch.convoy.reads()
+            ms, swept = attention_ms(params, computed, scheduled, size, batch.mode, spared, counted)
+            # No sweep has rows that verify.
+            total_ms += self._layers_ms(signature, ms, 1, swept and not drafts)
         return total_ms
 
-    def _layers_ms(
-        self,
-        signature: int,
-        computed: Ints,
-        scheduled: Ints,
-        size: int,
-        mode: int,
-        passes: int,
-        drafts: int,
-        shared_keys: float,
-    ) -> float:
-        """Pay for all the layers that share a signature."""
-        params, saving = self.attention_params[signature], self.shared_key_savings[signature]
-        ms, swept = attention_ms(params, computed, scheduled, size, mode, saving * shared_keys)
+    def _layers_ms(self, signature: int, ms: float, passes: int, is_swept: bool) -> float:
+        """Pay for all the layers that share a signature, of which one takes `ms`."""
         if not 0 <= ms < np.inf:
             raise ValueError("An attention model gave a time that is negative or not finite.")
         ms *= self.attention_calls[signature] * passes
         self.attention_total_ms[signature] += ms
-        if drafts or not swept:  # No sweep has rows that verify.
+        if not is_swept:
             self.attention_outside_ms[signature] += ms
         return ms

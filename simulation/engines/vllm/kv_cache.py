@@ -38,6 +38,7 @@ class KVCache(Struct):
     tables: BlockTables
     pool: BlockPool
     groups: Annotated[NDArray[Any], GROUP, 1]
+    all_widths: int  # the sum of its requests'
     hash_size: int  # prefixes are cached in multiples of this, which whole blocks fill
     caching: bool
     caches_every_window: bool
@@ -68,7 +69,8 @@ class KVCache(Struct):
         groups, length = settings.groups, settings.max_model_len
         self.requests, self.prefixes, self.tables, self.refused = requests, prefixes, tables, -1
         # A pool that holds every request at once never evicts, so a larger one behaves the same.
-        num_blocks = min(settings.num_gpu_blocks, int(widths.sum()) * len(groups) + 1)
+        self.all_widths = int(widths.sum())
+        num_blocks = min(settings.num_gpu_blocks, self.all_widths * len(groups) + 1)
         if num_blocks > MAX_BLOCKS:
             raise ValueError(f"A KV cache of more than {MAX_BLOCKS:,} blocks cannot be simulated.")
         self.pool, self.caching = BlockPool(num_blocks), settings.enable_prefix_caching
@@ -109,6 +111,9 @@ class KVCache(Struct):
         tokens = request.num_tokens - 1  # the last is always computed, for its logits
         if not request.was_preempted:
             tokens = min(tokens, self.prefixes.shared_tokens[index])
+        if tokens < self.hash_size:
+            self.attention_hit = 0
+            return 0
         tokens -= tokens % self.hash_size
         for group in range(len(groups)):
             if groups[group].window == NEVER and not groups[group].chunk:
@@ -220,7 +225,7 @@ class KVCache(Struct):
         if tokens < request.hashed + self.hash_size:
             return
         start, request.hashed = request.hashed, tokens - tokens % self.hash_size
-        if not self.caching:
+        if not (self.caching and request.named):
             return
         # A block that no one shares can only be hit after a preemption, so is listed only then.
         listed_tokens = NEVER if request.was_preempted else self.prefixes.shared_tokens[index]

@@ -22,7 +22,7 @@ from simulation.core.drafting import Text
 from simulation.core.layout import DECODE_ONLY, PREFILL_ONLY, WHOLE
 from simulation.core.prefixes import Prefixes
 from simulation.core.request_queue import RequestQueue
-from simulation.core.structs import Ids, Ints, Struct, interpreted
+from simulation.core.structs import Ids, Ints, Struct, inlined, interpreted
 from simulation.core.workload import Workload
 from simulation.engines.vllm.block_pool import BlockPool
 from simulation.engines.vllm.block_tables import BlockTables
@@ -37,7 +37,7 @@ from simulation.engines.vllm.request import (
     RUNNING,
     WAITING,
     Requests,
-    new_requests,
+    RequestTable,
 )
 
 if TYPE_CHECKING:
@@ -47,11 +47,14 @@ TAKEN, SKIPPED, REFUSED = range(3)  # A waiting request. None behind a refused o
 
 
 class Scheduler(Struct):
+    table: RequestTable
     requests: Requests
     cache: KVCache
     waiting: RequestQueue
-    running: Ids
+    running: Ids  # but for those in the convoy
+    num_listed: int  # in that
     num_running: int
+    num_started: int  # ever
     cruise: Cruise
     token_budget: int
     longest_chunk: int
@@ -78,6 +81,7 @@ class Scheduler(Struct):
     def __init__(
         self,
         settings: "SchedulerSettings",
+        table: RequestTable,
         cpu_cache: CpuCache,
         waiting: RequestQueue,
         lora: LoraLimit,
@@ -88,6 +92,7 @@ class Scheduler(Struct):
             RequestQueue(waiting.behind),
         )
         self.requests, self.cache, self.waiting, self.lora = cache.requests, cache, waiting, lora
+        self.table = table
         self.running = np.zeros(min(settings.max_num_seqs, len(cache.requests)), np.uint32)
         self.token_budget, self.is_async = settings.token_budget, settings.async_scheduling
         self.drafts, self.text = settings.drafting.drafts, Text(settings.drafting)
@@ -115,6 +120,7 @@ class Scheduler(Struct):
         self.cpu_cache.pool = BlockPool(len(self.cpu_cache.pool.blocks))
 
     def add(self, index: int) -> None:
+        self.table.open(index)
         self.waiting.append(index)
 
     def end_transfer(self, index: int) -> None:
@@ -126,6 +132,7 @@ class Scheduler(Struct):
         elif self.requests[index].status == HELD:
             self.cache.free(index)
 
+    @inlined
     def schedule(self, batch: Batch) -> None:
         batch.num_admitted = batch.num_preempted = batch.num_reserved = batch.num_drafts = 0
         self.cache.num_unwritten = 0
@@ -148,6 +155,7 @@ class Scheduler(Struct):
     def used_blocks(self) -> int:
         return self.cache.pool.num_used()
 
+    @inlined
     def update(self, batch: Batch) -> None:
         requests, cache, hash_size = self.requests, self.cache, self.cache.hash_size
         indices, scheduled, yields = batch.request, batch.scheduled, batch.yields
@@ -157,7 +165,9 @@ class Scheduler(Struct):
                 cache.free(victim)
             self.num_unfreed = 0
         self.cruise.updates += 1
-        for row in range(batch.size):
+        if self.cruise.num_left:
+            self.cruise.write_leavers(batch)
+        for row in range(batch.num_counted, batch.size):
             index = indices[row]
             request = requests[index]
             if request.quiet_until:
@@ -185,23 +195,29 @@ class Scheduler(Struct):
         is_same = batch.size == self.num_running and batch.num_waiting == self.waiting.size
         if not (admits_none and is_same):
             return 0
-        return self.cruise.steady_steps(self.running[: self.num_running], self.step)
+        return self.cruise.steady_steps(batch, self.running[: self.num_listed], self.step)
 
     def skip(self, steps: int, blocks: int) -> None:
         self.step += steps
         self.cruise.updates += steps
         self.cache.pool.take_unnamed(blocks)
 
+    @inlined
     def _schedule_running(self, batch: Batch, longest_chunk: int) -> None:
         requests, running, hash_size = self.requests, self.running, self.cache.hash_size
-        budget, step = self.token_budget, self.step
+        step = self.step
+        if self.cruise.size and batch.convoy.enabled:
+            self.num_listed = self.cruise.regroup(batch.convoy, running, self.num_listed, step)
+            self._grow_convoy(batch)
+        batch.convoy.count(batch)
+        position, rows, chunks = 0, batch.num_counted, 0
+        budget = self.token_budget - rows
         lookahead, longest = self.cache.lookahead, self.cache.max_model_len - 1
-        position = rows = chunks = 0
-        while position < self.num_running and budget > 0:
+        while position < self.num_listed and budget > 0:
             index = running[position]
             request = requests[index]
             if request.quiet_until:
-                later = running[position : min(self.num_running, position + budget)]
+                later = running[position : min(self.num_listed, position + budget)]
                 count = self.cruise.write_rows(batch, rows, later, step)
                 if count:
                     position, rows, budget = position + count, rows + count, budget - count
@@ -230,7 +246,7 @@ class Scheduler(Struct):
             self._write_row(batch, rows, index, new)
             rows += 1
             budget -= new
-        for passed_over in range(position, self.num_running):
+        for passed_over in range(position, self.num_listed):
             self.cruise.wake(running[passed_over], step)
         batch.size, batch.tokens = rows, self.token_budget - budget
         self.pads = self.drafts > 0 and rows > 0 and not chunks
@@ -238,22 +254,36 @@ class Scheduler(Struct):
     def _make_room(self, batch: Batch, index: int, new_tokens: int) -> bool:
         """Preempt the newest requests until this one can grow, or is itself preempted."""
         while not self.cache.grow(index, new_tokens):
-            self.num_running -= 1
-            victim = self.running[self.num_running]
-            self.cruise.wake(victim, self.step)
-            self.cache.preempt(victim)
-            if self.cpu_cache.enabled and self.requests[victim].in_flight:
-                self.unfreed[self.num_unfreed] = victim
-                self.num_unfreed += 1
-            else:
-                self.cache.free(victim)
-            self.requests[victim].status, self.requests[victim].drafts = WAITING, 0
-            self.waiting.prepend(victim)
-            batch.preempted[batch.num_preempted] = victim
-            batch.num_preempted += 1
-            if victim == index:
+            if self._preempt_newest(batch) == index:
                 return False
         return True
+
+    def _grow_convoy(self, batch: Batch) -> None:
+        pool, needed = self.cache.pool, batch.convoy.new_blocks(self.step)
+        while True:
+            taken = min(needed, pool.num_free)
+            pool.take_unnamed(taken)
+            needed -= taken
+            if not needed:
+                return
+            self._preempt_newest(batch)
+
+    def _preempt_newest(self, batch: Batch) -> int:
+        self.num_listed -= 1
+        self.num_running -= 1
+        victim = self.running[self.num_listed]
+        self.cruise.wake(victim, self.step)
+        self.cache.preempt(victim)
+        if self.cpu_cache.enabled and self.requests[victim].in_flight:
+            self.unfreed[self.num_unfreed] = victim
+            self.num_unfreed += 1
+        else:
+            self.cache.free(victim)
+        self.requests[victim].status, self.requests[victim].drafts = WAITING, 0
+        self.waiting.prepend(victim)
+        batch.preempted[batch.num_preempted] = victim
+        batch.num_preempted += 1
+        return victim
 
     def _has_place(self, batch: Batch) -> bool:
         return self.num_running < len(self.running) and batch.tokens < self.token_budget
@@ -336,7 +366,7 @@ class Scheduler(Struct):
     def _load(self, batch: Batch, index: int, hit: int, tokens: int) -> int:
         """A load leaves alone the blocks that the prompts already begun will need."""
         cache, promised, other = self.cache, 0, self.skipped.head
-        for position in range(self.num_running):
+        for position in range(self.num_listed):
             promised += cache.blocks_lacking(self.running[position])
         for _ in range(self.skipped.size):
             promised += cache.blocks_lacking(other) if self.requests[other].load_step else 0
@@ -362,10 +392,13 @@ class Scheduler(Struct):
         self._start(batch, index, new)
         return TAKEN
 
+    @inlined
     def _start(self, batch: Batch, index: int, new_tokens: int) -> None:
-        self.requests[index].status = RUNNING
-        self.running[self.num_running] = index
+        self.requests[index].status, self.requests[index].admitted = RUNNING, self.num_started
+        self.running[self.num_listed] = index
+        self.num_listed += 1
         self.num_running += 1
+        self.num_started += 1
         batch.num_admitted += 1
         if self.lora.enabled:
             self.lora.in_step.add(index)
@@ -393,6 +426,7 @@ class Scheduler(Struct):
                 end = stop
         return max(end - start, 0)
 
+    @inlined
     def _write_row(self, batch: Batch, row: int, index: int, new_tokens: int) -> None:
         request = self.requests[index]
         computed = request.computed
@@ -409,6 +443,7 @@ class Scheduler(Struct):
             batch.num_drafts += drafts
             request.drafts = self.drafts * yields * self.text.has_match(index, computed)
 
+    @inlined
     def _finish(self, index: int) -> None:
         request, running = self.requests[index], self.running
         if request.status == WAITING:  # preempted while its last token was being sampled
@@ -419,8 +454,9 @@ class Scheduler(Struct):
             position = 0
             while running[position] != index:
                 position += 1
+            self.num_listed -= 1
             self.num_running -= 1
-            for later in range(position, self.num_running):
+            for later in range(position, self.num_listed):
                 running[later] = running[later + 1]
         is_held = self.role == PREFILL_ONLY and request.status == RUNNING
         request.status = HELD if is_held else FINISHED
@@ -434,8 +470,8 @@ def new_schedulers(
     count: int,
 ) -> list[Scheduler]:
     """A scheduler for each rank. They share the requests, as each goes to only one."""
-    requests = new_requests(workload, settings.block_size, settings.overshoot)
-    widths = requests["width"][accepted]
+    table = RequestTable(workload, settings.block_size, settings.overshoot)
+    requests, widths = table.requests, table.widths[accepted]
     # Those that wait for a transfer do not count as running.
     has_transfers = settings.layout.role != WHOLE or settings.num_cpu_blocks
     holders = settings.num_gpu_blocks if has_transfers else settings.max_num_seqs
@@ -444,4 +480,6 @@ def new_schedulers(
     caches = (KVCache(settings, requests, widths, prefixes, tables) for _ in range(count))
     tiers = (CpuCache(settings.num_cpu_blocks, each, RequestQueue(behind_load)) for each in caches)
     lora = workload.adapter, workload.num_adapters, settings.lora_slots
-    return [Scheduler(settings, tier, RequestQueue(behind), LoraLimit(*lora)) for tier in tiers]
+    return [
+        Scheduler(settings, table, tier, RequestQueue(behind), LoraLimit(*lora)) for tier in tiers
+    ]
