@@ -156,7 +156,7 @@ def _cover(configuration: Configuration, snapshot: Snapshot) -> Coverage:
     def origin_of(each: Operation) -> Origin | None:
         if launch and each.stage == "launch":
             return replace(launch, subject=each)
-        known = draft_estimates.origin_of(each, operations, find)
+        known = draft_estimates.origin_of(each, operations, find, snapshot.pools_of(engine.name))
         return known or lora_estimates.estimate(each, operations, find, gpu)
 
     found = [(each, origin_of(each)) for each in operations]

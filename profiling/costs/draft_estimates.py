@@ -1,23 +1,72 @@
-"""Until it is measured, what only speculation runs is estimated from the engine's like work."""
+"""Until it is measured, what only speculation runs is estimated from the engine's like work.
+
+That alone is off by up to a factor of four, so it is corrected by the likest measured draft.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+from profiling.costs import neighbours
+from profiling.costs.configuration import WITH_STATES
 from profiling.costs.drafts import HOST_SPECULATE, REJECTION
 from profiling.costs.error_rates import ERROR_UNCHECKED
 from profiling.costs.fits import Point
-from profiling.costs.formats import ESTIMATED, Operation
+from profiling.costs.formats import ESTIMATED, Operation, SignatureFields
+from profiling.costs.host_speed import slowed
+from profiling.costs.snapshot import Pool
 from profiling.costs.sourcing import Evidence, Origin
 
 Find = Callable[[Operation], Origin | None]
 
 
-def origin_of(operation: Operation, others: Sequence[Operation], find: Find) -> Origin | None:
-    """Of any of a configuration's operations."""
+def origin_of(
+    operation: Operation, others: Sequence[Operation], find: Find, pools: Iterable[Pool]
+) -> Origin | None:
+    """Of any of a configuration's operations. `pools` are its engine's, in any place."""
     origin, signature = find(operation), operation.signature
     if signature.op not in (REJECTION, HOST_SPECULATE) or (origin and origin.pool):
         return origin
+    guess = _from_like_work(operation, others, find)
+    kin = [pool for pool in pools if _kind(pool.subject.signature) == _kind(signature)]
+    if not (guess and kin):
+        return guess
+    theirs = neighbours.nearest(signature, kin).subject.signature
+    like = operation.model_copy(update={"signature": theirs})
+    beside = [_with_settings_of(theirs, each) for each in others]
+    measured, guessed = find(like), _from_like_work(like, beside, find)
+    return _corrected(guess, measured, guessed) if measured and guessed else guess
+
+
+def _kind(signature: SignatureFields) -> tuple[object, ...]:
+    """The same where the engine runs the same code, if for other sizes or another backend."""
+    method = signature.attrs.get("method")
+    same = map(signature.attrs.get, ("model_runner", "enforce_eager", "sampling"))
+    return signature.op, method in WITH_STATES or method, *same
+
+
+def _with_settings_of(other: SignatureFields, operation: Operation) -> Operation:
+    attrs = {name: other.attrs.get(name, own) for name, own in operation.signature.attrs.items()}
+    signature = operation.signature.model_copy(update={"attrs": attrs})
+    return operation.model_copy(update={"signature": signature})
+
+
+def _corrected(guess: Origin, measured: Origin, guessed: Origin) -> Origin:
+    """By as much as the same guess misses a measured signature, at each point."""
+
+    def corrected(point: Point) -> Point:
+        real, expected = (each.model.predict([point["at"]])[0] for each in (measured, guessed))
+        return slowed([{"mean_ms": point["median_ms"], **point}], float(real / expected))[0]
+
+    def gather() -> Evidence:
+        return guess.evidence._replace(points=list(map(corrected, guess.evidence.points)))
+
+    basis = f"{guess.basis} Corrected by what the likest measured draft took."
+    return replace(guess, basis=basis, gather=gather)
+
+
+def _from_like_work(operation: Operation, others: Sequence[Operation], find: Find) -> Origin | None:
+    signature = operation.signature
     if signature.op == HOST_SPECULATE:
         return _on_host(operation, others, find)
     plain = signature.model_copy(update={"op": "sampler"})

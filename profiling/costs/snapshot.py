@@ -1,7 +1,7 @@
 """What a store holds at one revision, in memory, with everything worked out from it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from statistics import geometric_mean, median
@@ -143,6 +143,11 @@ class Snapshot:
                     sweeps := shared_across_engines.usable(pool.sweeps, libraries)
                 ):
                     pools[key] = self.pool_of(sweeps, pool.place)
+
+    def pools_of(self, engine: str) -> Iterator[Pool]:
+        """On any GPU or host, and of any version."""
+        for place, pools in (*self.gpu_pools.items(), *self.host_pools.items()):
+            yield from pools.values() if place.engine == engine else ()
 
     def sweeps_of(self, signature_id: str, gpu: Gpu) -> list[Sweep]:
         """With any engine, for a signature that is plain torch."""
