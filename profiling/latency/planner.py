@@ -147,7 +147,9 @@ def make_plan(
                 account.left_out.append(operation)
 
     for load in (sustained_load.OPERATION, *also):
-        sources = {sweep.run.source for sweep in known.sweeps_of(load.signature.id, plan.gpu)}
+        is_of_host = load.recipe["kind"] == "host"  # What ships is then of another machine.
+        sweeps = known.sweeps_of(load.signature.id, plan.gpu)
+        sources = {sweep.run.source for sweep in sweeps if not (is_of_host and sweep.shipped)}
         is_stored = not fresh and formats.MEASURED in sources
         if plan.gpu.compute_capability > 0 and not is_stored and wanted(load):
             seconds = _typical_seconds(load.signature, recorded)
