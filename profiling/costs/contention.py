@@ -17,6 +17,7 @@ OP = "host_contention"
 MOST_CPU_LOAD = 8
 # Pairs of a CPU load and a memory load.
 LOADS = (*((cpu, 0.0) for cpu in (0.5, 0.85, 1.0, 1.5, 2.0, 3.0)), (0.0, 0.4), (0.0, 0.9))
+HIGHEST_LOADS = max(cpu for cpu, _ in LOADS), max(memory for _, memory in LOADS)
 GROWTH, WAITING, TURN_MS, WAKE_MS = range(4)  # The columns of a slowdown, as in ContentionFacts.
 
 _CORES = 16  # Logical ones, that an engine and its neighbours share.

@@ -28,6 +28,7 @@ class Load:
     slowdown: float  # Of the host's work, in the busiest stretch.
     spread: float  # The standard deviation of its logarithm.
     is_measured: bool
+    can_be_measured: bool
     trace_name: str | None
 
     def applied_to(self, costs: StepCosts) -> StepCosts:
@@ -46,8 +47,7 @@ class Load:
         if not self.is_measured:
             warnings.append(
                 "The neighbours' effect is a rough estimate, as this engine has not been measured "
-                "beside such a load. Measure it on your host with: "
-                f"{costing.configuration.profile_command()} --only {contention.OP}"
+                f"beside such a load. {self._advice(costing)}"
             )
         if self.trace_name:
             warnings.append(
@@ -57,6 +57,13 @@ class Load:
             )
         source = report.source if self.is_measured else ESTIMATED
         return replace(report, source=source, warnings=warnings)
+
+    def _advice(self, costing: Costing) -> str:
+        if self.can_be_measured:
+            command = costing.configuration.profile_command()
+            return f"Measure it on your host with: {command} --fresh --only {contention.OP}"
+        cpu, memory = contention.HIGHEST_LOADS
+        return f"Profiling goes up to a cpu_load of {cpu:g} and a memory_load of {memory:g}."
 
 
 @lru_cache(maxsize=64)
@@ -112,7 +119,8 @@ def _load(usage: Usage, curves: contention.Curves, name: str | None) -> Load | N
     slowdown = float(contention.stretch(busiest))
     spread = curves.error_at(cpu, memory) * math.log(slowdown)
     steady = HostLoad(np.array([0.0, BUSIEST_S]), busiest[None])
-    return Load(steady, whole, slowdown, spread, curves.cover(cpu, memory), name)
+    can_be_measured = curves._replace(reach=contention.HIGHEST_LOADS).cover(cpu, memory)
+    return Load(steady, whole, slowdown, spread, curves.cover(cpu, memory), can_be_measured, name)
 
 
 def _busiest(load: HostLoad) -> Floats:
