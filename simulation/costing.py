@@ -221,7 +221,7 @@ class Costing:
             if isinstance(model, HostFit):
                 features = usage.host_features[PHASES.index(operation.stage)]
                 ms = (features * self.host_ms(part)).sum(axis=1)
-                inside = model.covers(features)
+                inside = model.covers(features) & (not part.origin.is_extrapolated)
             else:
                 steps = _steps(usage, operation.stage)
                 sizes = np.flatnonzero(steps).astype(np.float64)

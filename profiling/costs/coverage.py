@@ -73,6 +73,8 @@ class Coverage:
         operation, origin = part
         if origin.source != MEASURED or not origin.pool:
             return ""
+        if origin.is_extrapolated:
+            return f"near a host_speed of {self.configuration.host_speed:g}"
         usual = {"tokens": self.gpu.max_num_batched_tokens, "requests": self.gpu.max_num_seqs}
         given = limits or usual
         capped = {name: min(given.get(name, most), most) for name, most in DEFAULT_LIMITS.items()}

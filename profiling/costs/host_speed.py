@@ -21,6 +21,7 @@ BySweep = Mapping[Sweep, Sequence[Point]]  # of one signature
 # Host costs go as the speed to minus this power. The test's short loop stays in the caches, and an
 # engine's Python does not. The machines that measured the shipped costs give 2.1.
 SPEED_POWER = 2
+FURTHEST_SPEED = 2  # As a factor. Their speeds differ by less, so beyond it that is extrapolated.
 _TIMES = ("median_ms", "mean_ms")
 _PULL = 0.01  # towards the expected speed, which decides it for a run that shares nothing
 

@@ -23,7 +23,7 @@ from profiling.costs.errors import CannotAnswer
 from profiling.costs.estimation import Estimator
 from profiling.costs.fits import Point
 from profiling.costs.formats import ESTIMATED, IMPORTED, MEASURED, Subject
-from profiling.costs.host_speed import SPEED_POWER, slowed
+from profiling.costs.host_speed import FURTHEST_SPEED, SPEED_POWER, slowed
 from profiling.costs.launch_model import launch_model
 from profiling.costs.layers import ATTENTION, LAYER_KINDS
 from profiling.costs.records import Gpu, Place
@@ -53,6 +53,7 @@ class Origin:
     facts: Mapping[str, Any] = field(default_factory=dict)
     host_place: Place | None = None  # Of a host cost: the machines at whose speed it is given.
     is_from_table: bool = False
+    is_extrapolated: bool = False  # All of it: to a host far faster or slower than was measured.
     # Of experts, if they were also timed as a trained router uses them, on the busiest GPU.
     skewed: Callable[[], Evidence] | None = None
 
@@ -143,7 +144,10 @@ def at_host_speed(snapshot: Snapshot, origin: Origin, speed: float) -> Origin:
 
     basis = f"{origin.basis} Scaled from a host speed of {assumed:.0f} to {speed:g}."
     key = ("at speed", origin.id, basis, origin.gpu.name)
-    return snapshot.remember(key, lambda: replace(origin, basis=basis, gather=gather))
+    is_far = max(assumed / speed, speed / assumed) > FURTHEST_SPEED
+    return snapshot.remember(
+        key, lambda: replace(origin, basis=basis, gather=gather, is_extrapolated=is_far)
+    )
 
 
 class _Finder:
