@@ -1,5 +1,6 @@
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from django import template
 from django.utils.html import escape
@@ -21,6 +22,15 @@ def scaled(value: float, prefix: str) -> float:
 @register.filter
 def percentage(share: float, decimals: int) -> str:
     return f"{share:.{decimals}%}"
+
+
+@register.filter
+def figures(facts: Mapping[str, Any]) -> list[str]:
+    """The plain numbers among a sweep's facts, those one level down included."""
+    flat: dict[str, Any] = {}
+    for name, value in facts.items():
+        flat |= value if isinstance(value, dict) else {name: value}
+    return [f"{name} {value:,}" for name, value in flat.items() if type(value) in (int, float)]
 
 
 @register.filter
