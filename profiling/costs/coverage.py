@@ -73,6 +73,8 @@ class Coverage:
         operation, origin = part
         if origin.source != MEASURED or not origin.pool:
             return ""
+        if origin.is_extrapolated:
+            return f"near a host_speed of {self.configuration.host_speed:g}"
         usual = {"tokens": self.gpu.max_num_batched_tokens, "requests": self.gpu.max_num_seqs}
         given = limits or usual
         capped = {name: min(given.get(name, most), most) for name, most in DEFAULT_LIMITS.items()}
@@ -156,7 +158,7 @@ def _cover(configuration: Configuration, snapshot: Snapshot) -> Coverage:
     def origin_of(each: Operation) -> Origin | None:
         if launch and each.stage == "launch":
             return replace(launch, subject=each)
-        known = draft_estimates.origin_of(each, operations, find)
+        known = draft_estimates.origin_of(each, operations, find, snapshot.pools_of(engine.name))
         return known or lora_estimates.estimate(each, operations, find, gpu)
 
     found = [(each, origin_of(each)) for each in operations]
