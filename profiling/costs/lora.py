@@ -12,7 +12,7 @@ from profiling.costs import experts
 from profiling.costs.configuration import Configuration
 from profiling.costs.engines import VLLM, release
 from profiling.costs.errors import CannotAnswer
-from profiling.costs.formats import Operation, SignatureFields, Subject, Work
+from profiling.costs.formats import Operation, SignatureFields, Work
 from profiling.costs.layers import ATTENTION
 from profiling.costs.records import Trace
 from profiling.costs.what_if import shape_of
@@ -39,7 +39,7 @@ def with_lora(trace: Trace, configuration: Configuration) -> Trace:
             op=LORA_LINEAR, axis=axis, dims=dims, attrs={"dtype": trace.dtype}
         )
         return Operation.model_validate(
-            {"signature": signature, "work": _work(dims), "calls": calls, "stage": stage}
+            {"signature": signature, "work": work_of(dims), "calls": calls, "stage": stage}
             | {"recipe": {"kind": "lora"}}
         )
 
@@ -57,7 +57,7 @@ def with_lora(trace: Trace, configuration: Configuration) -> Trace:
     )
 
 
-def _work(dims: Mapping[str, Any]) -> Work:
+def work_of(dims: Mapping[str, Any]) -> Work:
     rank, outputs = dims["rank"], dims["out_features"]
     weights = len(dims["slices"]) * dims["in_features"] + outputs
     return Work(
@@ -65,13 +65,6 @@ def _work(dims: Mapping[str, Any]) -> Work:
         bytes_per_unit=_BYTES * (weights + outputs),  # The output is read, then written.
         bytes_fixed=_BYTES * rank * weights * dims["adapters"],
     )
-
-
-def with_work(subject: Subject) -> Subject:
-    """A store takes a signature's work from the traces, and LoRA's kernels are in none."""
-    if subject.signature.op != LORA_LINEAR:
-        return subject
-    return Subject(signature=subject.signature, work=_work(subject.signature.dims))
 
 
 def adapter_bytes(operations: list[Operation]) -> int:

@@ -19,14 +19,18 @@ _KERNEL_CHOICES = (
 _FEWEST_AROUND = 3
 
 
+def _choice(signature: SignatureFields, name: str) -> object:
+    """Engines repack AWQ's and GPTQ's weights for one kernel, Machete or Marlin."""
+    value = signature.attrs.get(name)
+    return "awq" if (name, value) == ("weight_format", "gptq") else value
+
+
 def of_same_operation(subject: Subject, pools: Iterable[Pool]) -> list[Pool]:
     signature = subject.signature
     found = [pool for pool in pools if _may_stand_for(pool.subject, subject)]
     for name in _KERNEL_CHOICES:
-        wanted = signature.attrs.get(name)
-        found = [
-            pool for pool in found if pool.subject.signature.attrs.get(name) == wanted
-        ] or found
+        wanted = _choice(signature, name)
+        found = [pool for pool in found if _choice(pool.subject.signature, name) == wanted] or found
     return found
 
 
@@ -82,9 +86,7 @@ def surround(signature: SignatureFields, pools: Sequence[Pool]) -> bool:
     For experts they never do: a table has the very shapes of most models.
     """
     theirs = [pool.subject.signature for pool in pools]
-    is_same = all(
-        theirs[0].attrs.get(name) == signature.attrs.get(name) for name in _KERNEL_CHOICES
-    )
+    is_same = all(_choice(theirs[0], name) == _choice(signature, name) for name in _KERNEL_CHOICES)
     if len(pools) < _FEWEST_AROUND or not is_same or signature.op == "moe":
         return False
     others = list(map(sizes, theirs))
@@ -136,7 +138,7 @@ def _may_stand_for(neighbour: Subject, subject: Subject) -> bool:
         "weight_format",
         *["dtype"] * (own.attrs.get("weight_format") == "fp8_block"),
     )
-    if any(other.attrs.get(name) != own.attrs.get(name) for name in same):
+    if any(_choice(other, name) != _choice(own, name) for name in same):
         return False
     if "batch" in (own.axis, other.axis):
         backend = own.attrs.get("attention_backend")

@@ -7,10 +7,11 @@ from functools import cached_property, partial
 from statistics import geometric_mean, median
 from typing import Any, TypeVar
 
-from profiling.costs import host_speed, lora, shared_across_engines
+from profiling.costs import host_speed, shared_across_engines
 from profiling.costs.errors import CannotAnswer, unknown_gpu
 from profiling.costs.fits import Point
 from profiling.costs.formats import MEASURED, SOURCES, Subject
+from profiling.costs.implied_work import with_work
 from profiling.costs.reach import Reach, remaining
 from profiling.costs.records import Gpu, Place, Run, Sweep
 from profiling.costs.store import Store
@@ -124,7 +125,7 @@ class Snapshot:
         kept = [sweep for sweep in sweeps if sweep.run.source == MEASURED] or sweeps
         curated = self._curated.get(kept[0].signature_id, [])
         return Pool(
-            lora.with_work(kept[0].subject),
+            with_work(kept[0].subject),
             place,
             self.store,
             kept,

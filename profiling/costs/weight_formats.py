@@ -122,13 +122,17 @@ class Weights(NamedTuple):
         return int(elements * (stored.bits + (stored.scale_bits / group if group > 0 else 0)) / 8)
 
 
-def product(inputs: int, outputs: int, dtype: str, bias: bool, weights: Weights) -> Json:
-    """A trace's operation for a linear layer, without its calls, stage and axis."""
-    work = {
+def product_work(inputs: int, outputs: int, bias: bool, weights: Weights) -> Json:
+    return {
         "flops_per_unit": 2 * inputs * outputs,
         "bytes_per_unit": 2 * (inputs + outputs),
         "bytes_fixed": weights.num_bytes(inputs * outputs) + 2 * outputs * bias,
     }
+
+
+def product(inputs: int, outputs: int, dtype: str, bias: bool, weights: Weights) -> Json:
+    """A trace's operation for a linear layer, without its calls, stage and axis."""
+    work = product_work(inputs, outputs, bias, weights)
     dims = {"in_features": inputs, "out_features": outputs}
     if weights.format == PLAIN:
         signature = {"op": "linear", "dims": dims, "attrs": {"dtype": dtype, "bias": bias}}
