@@ -55,8 +55,8 @@ class Curves(NamedTuple):
     memory_loads: Floats
     memory_growths: Floats  # Beyond that of the cores which move the memory.
     error: float
-    host_cpu: str = ""  # On which they were measured,
-    reach: tuple[float, float] = (0, 0)  # up to these loads.
+    is_own: bool = False  # Whether the user measured them.
+    reach: tuple[float, float] = (0, 0)  # The highest loads that were measured.
 
     def at(self, cpu: Floats, memory: Floats) -> Floats:
         """[load, column]. Moving memory takes about as large a share of the cores."""
@@ -110,7 +110,7 @@ def measured(snapshot: Snapshot, engine: str) -> Curves | None:
         if (sweep.shipped, sweep.run.host_cpu) == (last.shipped, last.run.host_cpu)
     }
     error = _ERROR_OTHER_HOST if last.shipped else _ERROR_OWN_HOST
-    curves = _through([*facts.values()])._replace(error=error, host_cpu=last.run.host_cpu)
+    curves = _through([*facts.values()])._replace(error=error, is_own=not last.shipped)
     return curves if last.run.engine == engine else curves._replace(reach=(0, 0))
 
 

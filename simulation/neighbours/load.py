@@ -29,6 +29,7 @@ class Load:
     spread: float  # The standard deviation of its logarithm.
     is_measured: bool
     can_be_measured: bool
+    is_own: bool  # Measured by the user, and not on the machine that the shipped data is of.
     trace_name: str | None
 
     def applied_to(self, costs: StepCosts) -> StepCosts:
@@ -120,7 +121,8 @@ def _load(usage: Usage, curves: contention.Curves, name: str | None) -> Load | N
     spread = curves.error_at(cpu, memory) * math.log(slowdown)
     steady = HostLoad(np.array([0.0, BUSIEST_S]), busiest[None])
     can_be_measured = curves._replace(reach=contention.HIGHEST_LOADS).cover(cpu, memory)
-    return Load(steady, whole, slowdown, spread, curves.cover(cpu, memory), can_be_measured, name)
+    known = curves.cover(cpu, memory), can_be_measured, curves.is_own
+    return Load(steady, whole, slowdown, spread, *known, name)
 
 
 def _busiest(load: HostLoad) -> Floats:

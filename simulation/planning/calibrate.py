@@ -75,10 +75,10 @@ def start(config: Config, evidence: Sequence[Evidence], store: Store | None = No
     if config.prefill:
         raise CannotAnswer("Calibrate on one of its machines that serves by itself.", "prefill")
     deployment = resolve(config, store)
-    if deployment.estimates_neighbours:
+    if (load := deployment.neighbours) and not (load.is_measured and load.is_own):
         raise CannotAnswer(
-            "The neighbours' effect is only estimated, and the fit would take that error for the "
-            "machine's own speed. Leave them out, and the calibration includes their effect.",
+            "The neighbours' effect on your machine is only estimated, and the fit would take that "
+            "error for its own speed. Leave them out, and the calibration includes their effect.",
             "neighbours",
         )
     for each in evidence:

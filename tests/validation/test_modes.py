@@ -5,9 +5,11 @@ from dataclasses import replace
 import pytest
 
 from profiling.costs import contention, snapshot
+from profiling.costs.errors import CannotAnswer
 from profiling.costs.stores import shipped_store
 from simulation.config import Config, Neighbours
 from simulation.deployment import resolve
+from simulation.planning import calibrate
 from simulation.predict import predict
 from simulation.traffic.spec import WorkloadSpec
 from simulation.validation import recordings, scoring
@@ -77,3 +79,19 @@ def test_attention_that_was_not_measured_saves_the_least_on_shared_keys():
     assert savings(attention_backend="FLASHINFER") == (least,)
     assert sorted(savings(model="google/gemma-2-9b")) == [0, least]  # Half its layers slide.
     assert savings(gpu="B200") == (0,)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize("model", [LLAMA["model"], "Qwen/Qwen2.5-7B"])
+def test_gptq_costs_about_what_awq_does_since_one_kernel_runs_both(engine, model):
+    awq, gptq = (
+        deployed(model=model, engine=engine, weight_format=name).step_costs().body_ms
+        for name in ("awq", "gptq")
+    )
+    assert gptq[[1, 64, 2048]] == pytest.approx(awq[[1, 64, 2048]], rel=0.15)
+
+
+def test_a_calibration_is_refused_beside_neighbours_that_another_machine_measured():
+    config = Config.model_validate(LLAMA | {"neighbours": {"cpu_load": 1.5}})
+    with pytest.raises(CannotAnswer, match="on your machine is only estimated"):
+        calibrate.start(config, [], shipped_store())

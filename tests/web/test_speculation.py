@@ -71,7 +71,8 @@ def test_a_draft_takes_memory_and_reuses_the_models_signatures():
     assert 0.9 < drafted.num_gpu_blocks / plain.num_gpu_blocks < 36 / 37
     assert drafted.metrics.tpot_ms.mean < plain.metrics.tpot_ms.mean / 1.5
     assert (plain.source, drafted.source) == ("measured", "estimated")
-    assert any("--speculation eagle3 --draft-passes 3" in each for each in drafted.warnings)
+    unmeasured = answer(config(**vllm(drafts=5)), **LIGHT)
+    assert any("--speculation eagle3 --draft-passes 5" in each for each in unmeasured.warnings)
     given = shlex.split(drafted.launch_command)[-1].partition("=")[2]
     assert json.loads(given)["num_speculative_tokens"] == 3
 
