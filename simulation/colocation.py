@@ -232,7 +232,7 @@ class Colocation:
             serves = partial(again, self, index), partial(again, slow, index)
             found = bands.assess(prediction.workload, run, prediction.reports, *serves)
             found = bands.calibrated(found, prediction.deployment, is_alone=False)
-            if is_steady := served[index].window != EVERY_REQUEST:
+            if is_steady := run.window != slice(0, len(prediction.workload)):
                 for name, each in found.items():
                     error = draw_error(getattr(prediction.result, name))
                     found[name] = each._replace(draw_error=error * (not metrics["overloaded"]))

@@ -48,6 +48,18 @@ def test_a_neighbour_slows_an_engine_and_both_answers_can_be_posted_again(api):
     assert (again["metrics"], again["config"]) == (both["metrics"], both["config"])
 
 
+def test_only_a_steady_state_has_the_error_of_a_draw():
+    together = colocate([Config(model=LARGE, gpu="H100-SXM")] * 2, shipped_store())
+    shape = {"input_tokens": 500, "output_tokens": 8}
+    burst, steady = (
+        together.predict([WorkloadSpec.model_validate({"synthetic": shape | pace}).demand()] * 2)[0]
+        for pace in ({"rate": 1e4, "num_requests": 60, "sustained": False}, {"rate": 5})
+    )
+    assert burst.uncertainties["ttft_ms"].draw_error == 0
+    assert steady.uncertainties["ttft_ms"].draw_error > 0
+    assert burst.metrics["error_band"]["ttft_ms"] < 0.2
+
+
 def test_time_slices_are_an_estimate_until_they_are_measured(api):
     before = simulated(api, simulation())
     made, importer = make_plan([fixtures.TINY], also=[time_slicing.OPERATION]), Importer()
