@@ -148,10 +148,12 @@ def attention_ms(
 
 
 @njit(cache=True, forceinline=True)
-def decodes_ms(params: Floats, n: int, keys: int, longest: int, mode: int) -> tuple[float, bool]:
+def decodes_ms(
+    params: Floats, n: int, keys: int, longest: int, mode: int, spared_keys: float
+) -> tuple[float, bool]:
     """As `attention_ms`, for `n` decodes of a layer that `reads_every_key`."""
     none = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
-    features = _of_decodes(n, float(keys), longest, 0) + none
+    features = _of_decodes(n, max(keys - spared_keys, float(longest)), longest, 0) + none
     return _time(params, features, _HAS_DECODES, n, longest, mode)
 
 

@@ -30,23 +30,26 @@ class DecodeRuns(Struct):
         self.enabled, suited = True, {}
         for core in cores:
             if core.timer not in suited:
-                suited[core.timer] = self._needs_only_totals(core), self._is_regular(core)
-            has_convoys, is_regular = suited[core.timer]
-            core.has_runs = has_convoys and is_regular
+                is_plain, shares = self._decodes_plainly(core), self._shares_keys(core)
+                suited[core.timer] = is_plain and self._is_regular(core), is_plain and not shares
+            core.has_runs, has_convoys = suited[core.timer]
             for rank in core.ranks:
                 rank.convoy.enabled = has_convoys
 
     @interpreted
-    def _needs_only_totals(self, core: EngineCore) -> bool:
-        """Whether it matters to nothing which requests a step decodes. Its group's are alike."""
+    def _decodes_plainly(self, core: EngineCore) -> bool:
+        """Whether only their keys matter of the requests that a step decodes. So for its group."""
         timer = core.timer
         return (
             timer.stages == core.block_size.bit_count() == 1
             and all(map(reads_every_key, timer.attention_params))
-            and not (core.shared_keys.cache_keys and timer.shared_key_savings.any())
             and not (timer.drafter.drafts or timer.lora.slots)
             and not (core.has_cpu_cache or core.ranks[0].recorder.enabled)
         )
+
+    @interpreted
+    def _shares_keys(self, core: EngineCore) -> bool:
+        return bool(core.shared_keys.cache_keys and core.timer.shared_key_savings.any())
 
     @interpreted
     def _is_regular(self, core: EngineCore) -> bool:
@@ -89,10 +92,12 @@ class DecodeRuns(Struct):
         write_s = timer.price_ms(costs.HTTP_OUT, mode, batch.features) * 1e-3
         deliver_s = timer.price_ms(costs.DELIVER, mode, batch.features) * 1e-3
         waits, overlaps = timer.waits_for(batch), core.in_flight > 0
+        saving = timer.shared_key_savings[0] if core.shared_keys.cache_keys else 0.0
         now_s, free_s, steps, writes = core.now_s, core.gpu_free_s, 0, 0
         while steps < most:
             keys, longest = keys + size, longest + 1
-            ms, swept = decodes_ms(timer.attention_params[0], size, keys, longest, mode)
+            spared = saving * core.shared_keys.count(batch, steps + 1) if saving else 0.0
+            ms, swept = decodes_ms(timer.attention_params[0], size, keys, longest, mode, spared)
             attention_ms = ms * timer.attention_calls[0]
             begin_s = now_s + schedule_s + prepare_s
             begin_s = (max(begin_s, free_s) if waits else begin_s) + plan_s

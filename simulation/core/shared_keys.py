@@ -37,13 +37,14 @@ class SharedKeys(Struct):
             firsts = prefixes.nodes[prefixes.starts[sharing]]
             self.roots[sharing] = np.unique(firsts, return_inverse=True)[1]
 
-    def count(self, batch: Batch) -> float:
+    def count(self, batch: Batch, ahead: int = 0) -> float:
+        """Or in the step so many `ahead`, if its rows only decode until then."""
         if not self.cache_keys:
             return 0.0
         found, start = 0.0, self.keys_read
         read = start
         for row in range(batch.num_counted, batch.size):
-            index, keys = batch.request[row], batch.computed[row]
+            index, keys = batch.request[row], batch.computed[row] + ahead
             root = self.roots[index]
             if root != NOBODY and batch.scheduled[row] == 1 + batch.drafts[row]:
                 if self.read_at[root] >= start:
