@@ -1,10 +1,12 @@
 """Whether `dooly contend` follows a load, and slows a workload as that load did.
 
-    python -m benchmarks.contention [--seconds 120]
+    python -m benchmarks.contention [--rounds 6]
 
 It needs stress-ng and an otherwise idle Linux machine. The original load is Python processes that
 spin in varying numbers. Their use of the CPU is recorded, and replayed. It exits with 1 if the
 replay is over 8 points off that, or the workload's slowdown differs by over 10 points.
+
+A virtual machine's own speed drifts by as much within minutes, so the two alternate in rounds.
 """
 
 import argparse
@@ -18,7 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
-STEP_S = 5
+STEP_S, STEPS = 5, 6  # Of a round.
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -50,17 +52,15 @@ def watch(steps: int) -> tuple[np.ndarray, float]:
     return np.array(shares), float(np.mean(pieces))
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=120)
-    steps = max(parser.parse_args().seconds // STEP_S, 2)
+def one_round(shares: list[float]) -> tuple[float, float, float, float]:
+    """The replay's error, and the work's time: alone, under the original, and under the replay."""
     idle, quiet = watch(2)
     if idle.max() > 0.05:
         sys.exit(f"The machine is {idle.max():.0%} busy already.")
-    shares, start = np.random.default_rng(0).uniform(0.1, 0.95, steps).tolist(), time.monotonic()
+    start = time.monotonic()
     for number in range(CORES):
         multiprocessing.Process(target=spin, args=(number, shares, start), daemon=True).start()
-    original, loaded = watch(steps)
+    original, loaded = watch(len(shares))
     with tempfile.NamedTemporaryFile("w", suffix=".csv") as trace:
         rows = (f"{STEP_S * step},{max(share, 0):.4f}" for step, share in enumerate(original))
         print("time_s,cpu_load", *rows, sep="\n", file=trace, flush=True)
@@ -68,12 +68,19 @@ def main() -> int:
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as contend:
             if "Replaying.\n" not in (contend.stderr or ()):
                 sys.exit("dooly contend did not start.")
-            replayed, under_replay = watch(steps)
+            replayed, under_replay = watch(len(shares))
             contend.communicate()
-    error, gap = np.abs(replayed - original).mean(), abs(under_replay - loaded) / quiet
+    return float(np.abs(replayed - original).mean()), quiet, loaded, under_replay
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=6)
+    loads = np.random.default_rng(0).uniform(0.1, 0.95, (parser.parse_args().rounds, STEPS))
+    error, quiet, loaded, under_replay = np.mean([one_round(row) for row in loads.tolist()], axis=0)
     print(f"CPU use: {100 * error:.1f} points off, on average")
     print(f"Slowdown: {loaded / quiet - 1:.0%}, and replayed {under_replay / quiet - 1:.0%}")
-    return int(error > 0.08 or gap > 0.1)
+    return int(error > 0.08 or abs(under_replay - loaded) / quiet > 0.1)
 
 
 if __name__ == "__main__":
