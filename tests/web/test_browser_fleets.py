@@ -71,12 +71,12 @@ def test_a_plan_takes_a_request_trace_and_busy_neighbours(page):
     expect(page.get_by_label("Speed-up factor")).to_have_value("2")
 
     page.get_by_text("Busy neighbours").click()
-    page.get_by_label("CPU load").fill("0.3")
+    page.get_by_label("CPU load").fill("3.2")  # More than was measured.
     page.get_by_label("Window, s").fill("30")
     page.get_by_role("button", name="Plan", exact=True).click()
     expect(page.locator(".planned")).to_contain_text("neighbours' effect", timeout=180_000)
     expect(page.locator("#results")).to_contain_text("60 s")
     page.reload()
     expect(trace).to_have_value(str(key))
-    expect(page.get_by_label("CPU load")).to_have_value("0.3")
+    expect(page.get_by_label("CPU load")).to_have_value("3.2")
     expect(curve).to_be_hidden()
