@@ -9,7 +9,6 @@ A subclass annotates its fields and sets them in `__init__`. That and any method
 `@interpreted` stay Python; the other methods are compiled, and can be called from either side.
 """
 
-import ctypes
 import hashlib
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -129,7 +128,7 @@ class _Array(_Field):
             raise TypeError(f"{self.name} must be {self.type}.")
         if not memory.flags.c_contiguous:
             raise TypeError(f"{self.name} must be contiguous.")
-        self._packer.pack_into(struct._words, self._start, _address_of(memory), *memory.shape)
+        self._packer.pack_into(struct._words, self._start, memory.ctypes.data, *memory.shape)
         struct.__dict__[self.name] = value
 
 
@@ -139,13 +138,6 @@ def _field(name: str, hint: Any, offset: int) -> _Field:
     return (_Array if get_origin(hint) in (list, Annotated) else _Link)(name, hint, offset)
 
 
-def _address_of(array: NDArray[Any]) -> int:
-    """`array.ctypes` takes several times as long, and is left for one that has no byte to write."""
-    if array.size and array.flags.writeable:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
-    return array.ctypes.data
-
-
 class Struct:
     """The base class. Numbers start as 0; every other field must be set before a compiled call."""
 
@@ -153,7 +145,7 @@ class Struct:
     _fields: dict[str, _Field]
     _methods: dict[str, Any]
     _size: int
-    _words: bytearray
+    _words: NDArray[np.int64]
     _address: int
 
     def __init_subclass__(cls) -> None:
@@ -174,8 +166,8 @@ class Struct:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         struct = super().__new__(cls)
-        struct._words = bytearray(8 * cls._size or 8)
-        struct._address = ctypes.addressof(ctypes.c_char.from_buffer(struct._words))
+        struct._words = np.zeros(cls._size, np.int64)
+        struct._address = struct._words.ctypes.data
         return struct
 
 
