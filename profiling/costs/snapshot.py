@@ -176,6 +176,9 @@ class Snapshot:
 
         Those are the user's own with this CPU, or else all that ran the engine.
         """
+        return self.remember(("host_speed", place), partial(self._implied_speed, place))
+
+    def _implied_speed(self, place: Place) -> float | None:
         tests: dict[tuple[Place, str], list[float]] = defaultdict(list)
         tested = [s for s in self.sweeps if s.facts.get("host_speed")]
         tested = [s for s in tested if s.place in self.host_pools and s.place[1:] == place[1:]]
