@@ -67,14 +67,22 @@ def test_a_run_gives_what_its_steps_would(config):
             np.testing.assert_allclose(one, other, rtol=1e-9, atol=1e-9)
 
 
-@pytest.mark.parametrize("engine", ["vllm", "sglang"])
-@pytest.mark.parametrize("sharing", [{}, {"prefix_id": [0, 0], "prefix_tokens": [64, 64]}])
-def test_long_replies_take_a_few_turns_of_the_loop(engine, sharing):
-    lengths = {"input_tokens": [100, 100], "output_tokens": [2000, 2000]}
-    workload = Workload(arrival_s=[0, 1], **lengths, **sharing)
+def turns_of(workload, engine):
     simulator = Simulator(workload, [ReplicaGroup(*started({"engine": engine}))])
     schedulers, turns = listed(simulator.new_schedulers()), 0
     while not simulator.cluster.run(schedulers, 1):  # Until a step has ended.
         turns += 1
-    assert simulator.ledger.tokens_out == 4000
-    assert turns < 20
+    assert simulator.ledger.tokens_out == workload.output_tokens.sum()
+    return turns
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_lone_reply_takes_a_few_turns_of_the_loop(engine):
+    assert turns_of(Workload(arrival_s=[0], input_tokens=[100], output_tokens=[2000]), engine) < 10
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize("sharing", [{}, {"prefix_id": [0, 0], "prefix_tokens": [64, 64]}])
+def test_two_replies_take_few_whether_or_not_they_share_keys(engine, sharing):
+    lengths = {"input_tokens": [100, 100], "output_tokens": [2000, 2000]}
+    assert turns_of(Workload(arrival_s=[0, 1], **lengths, **sharing), engine) < 20
